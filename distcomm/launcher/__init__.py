@@ -1,0 +1,7 @@
+"""Getting a job started: loading MPI under the right launcher, and running that launcher."""
+
+from distcomm.launcher.hosts import add_host_arguments
+from distcomm.launcher.job import launch
+from distcomm.launcher.startup import launched_by, load_mpi
+
+__all__ = ["add_host_arguments", "launch", "launched_by", "load_mpi"]

@@ -1,0 +1,59 @@
+"""What mpiexec starts for each rank of `distcomm run`: set the process up, then run the user's program.
+
+It is run by path and imports nothing of distcomm, because thread counts must be set before NumPy loads.
+"""
+
+import atexit
+import os
+import runpy
+import sys
+from urllib.parse import unquote_to_bytes
+
+
+def share_cores() -> None:
+    """Decided here, not by the launching process, because hosts differ in cores and in ranks."""
+    ranks = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS") or 1)
+    cores = len(os.sched_getaffinity(0))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))  # OpenBLAS and MKL follow it too
+    if ranks > cores:
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+
+
+def run(arguments: list[str]) -> dict[str, object]:
+    """Do what `python ARGUMENTS` does, and return the program's globals."""
+    is_module = arguments[0] == "-m"
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(arguments[0]))
+    sys.argv = arguments[1:] if is_module else arguments
+    if is_module:
+        return runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    return runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def end_job(exit_code: int) -> None:
+    """After this rank has failed, stop the others from waiting for it in MPI_Init or MPI_Finalize."""
+    if "mpi4py.MPI" in sys.modules:
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(exit_code)
+    elif "PMI_FD" in os.environ:
+        # MPICH's launcher overlooks a rank that exits before MPI_Init, so send what MPI_Abort would have sent.
+        atexit.register(os.write, int(os.environ["PMI_FD"]), b"cmd=abort exitcode=%d\n" % exit_code)
+
+
+if __name__ == "__main__":
+    share_cores()
+    # Whole lines, at once: blocks would be lost in an abort, and single words would mix with other ranks' words.
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    arguments = [os.fsdecode(unquote_to_bytes(word.removeprefix("+"))) for word in sys.argv[1:]]
+    try:
+        program_globals = run(arguments)  # kept, so that its objects live as long as under plain `python`
+    except SystemExit as request:
+        # Once MPI runs, an exit is orderly: the other ranks may have a report to finish.
+        if request.code and "mpi4py.MPI" not in sys.modules:
+            end_job(request.code if isinstance(request.code, int) else 1)
+        raise
+    except Exception:
+        end_job(1)
+        raise

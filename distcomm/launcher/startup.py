@@ -1,0 +1,66 @@
+"""Starting MPI in a rank, and refusing to when the launcher belongs to another MPI."""
+
+import os
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+
+from distcomm.errors import DistcommError
+from distcomm.launcher.library import Family, find_library
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """What started this process, and how many ranks it says it started."""
+
+    name: str
+    ranks: int
+
+
+_OPEN_MPI = "Open MPI's mpiexec"
+_MPICH = "MPICH's mpiexec"
+_SLURM = "Slurm's srun"
+
+
+def launched_by() -> Launcher | None:
+    """The launcher of this process, going by the environment; None for a plain `python script.py`."""
+    env = os.environ
+    found = []
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        found.append(Launcher(_OPEN_MPI, int(env["OMPI_COMM_WORLD_SIZE"])))
+    # srun sets PMI_SIZE too, but only MPICH's launcher sets MPI_LOCALNRANKS.
+    if "PMI_SIZE" in env and ("MPI_LOCALNRANKS" in env or "SLURM_STEP_NUM_TASKS" not in env):
+        found.append(Launcher(_MPICH, int(env["PMI_SIZE"])))
+    # A program run by hand in the shell of `srun --pty` is not one of that step's tasks.
+    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:
+        found.append(Launcher(_SLURM, int(env["SLURM_STEP_NUM_TASKS"])))
+    # A job started from inside another inherits the outer launcher's variables, so the library's own comes first.
+    own = _OPEN_MPI if found and find_library().family is Family.OPEN_MPI else _MPICH
+    return min(found, key=lambda launcher: launcher.name != own, default=None)
+
+
+def load_mpi() -> ModuleType:
+    """Import `mpi4py.MPI`, which initialises MPI. Raises DistcommError if the ranks cannot find each other."""
+    library = find_library()
+    launcher = launched_by()
+    # This pairing aborts inside the import, so it cannot wait for the check below.
+    if launcher and launcher.name == _OPEN_MPI and library.family is Family.MPICH and "mpi4py.MPI" not in sys.modules:
+        raise _wrong_launcher(launcher)
+    from mpi4py import MPI
+
+    running = MPI.Is_initialized() and not MPI.Is_finalized()
+    if launcher and launcher.ranks > 1 and running and MPI.COMM_WORLD.size == 1:
+        raise _wrong_launcher(launcher)
+    return MPI
+
+
+def _wrong_launcher(launcher: Launcher) -> DistcommError:
+    library = find_library()
+    remedy = f"{library.family.value}'s own mpiexec"
+    if launcher.name == _SLURM:
+        remedy = f"`srun --mpi={'pmix' if library.family is Family.OPEN_MPI else 'pmi2'}`"
+    return DistcommError(
+        f"wrong launcher: {launcher.name} started this job, but mpi4py loads {library.version} from {library.path}, "
+        f"whose ranks cannot find each other under it. Start the job with `distcomm run -n {launcher.ranks} ...` "
+        f"or with {remedy}."
+    )

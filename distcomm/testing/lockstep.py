@@ -1,0 +1,124 @@
+"""Keeping the ranks of a pytest session in step.
+
+A rank closes its `world` as soon as a test goes wrong on it, or ends, which releases any peer that waits there.
+Then the ranks compare verdicts on a group of their own, and all log the reports of the rank that matters most.
+"""
+
+import enum
+import io
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+import distcomm
+
+WORLD = pytest.StashKey[distcomm.Group]()
+
+_PATIENCE_SECONDS = 1800  # a short DISTCOMM_TIMEOUT is meant for the tests' own calls
+
+
+class Weight(enum.IntEnum):
+    """Of two ranks' verdicts on a test, the heavier one stands."""
+
+    PASSED = 0
+    KNOCK_ON = 1  # a failure that another rank's skip or failure would explain
+    SKIPPED = 2  # expected failures too
+    FAILED = 3
+
+
+@dataclass
+class Verdict:
+    """How a test went on one rank."""
+
+    weight: Weight = Weight.PASSED
+    summary: str = "passed"
+    reports: tuple[dict[str, Any], ...] = ()
+
+
+def uses_world(item: pytest.Item) -> bool:
+    return "world" in getattr(item, "fixturenames", ())
+
+
+class Lockstep:
+    """The hooks of a session that runs on several ranks."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._config = session.config
+        self._control = distcomm.init(timeout=_PATIENCE_SECONDS)
+        self._config.add_cleanup(self._control.close)
+        self._verdict = Verdict()
+        self._check_same_tests(session)
+        self._terminal = self._config.get_terminal_writer()
+        self._screen = self._terminal._file
+        if self._control.rank:
+            self._terminal._file = io.StringIO()
+
+    def _check_same_tests(self, session: pytest.Session) -> None:
+        collected = self._control.all_gather_object(([item.nodeid for item in session.items], session.testsfailed))
+        if differing := [rank for rank, tests in enumerate(collected) if tests != collected[0]]:
+            raise pytest.UsageError(
+                f"ranks {differing} did not collect the same tests, in the same order, as rank 0: "
+                "look for parameters that are random, depend on the rank or come from a set"
+            )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        self._verdict = Verdict()
+        # Made ahead of the fixtures, since a rank that skips or fails in one would never join.
+        if uses_world(item):
+            item.stash[WORLD] = distcomm.init()
+        try:
+            reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        finally:
+            if WORLD in item.stash:
+                item.stash[WORLD].close()
+                del item.stash[WORLD]
+        for report in self._agree(reports):
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.passed:
+            return report
+        if WORLD in item.stash:
+            item.stash[WORLD].close()
+        error = call.excinfo.value if call.excinfo else None
+        # No error means a strict xfail that passed here; it may have failed, as expected, elsewhere.
+        knock_on = error is None or isinstance(error, distcomm.PeerError)
+        weight = Weight.SKIPPED if report.skipped else Weight.KNOCK_ON if knock_on else Weight.FAILED
+        if weight > self._verdict.weight:
+            cause = call.excinfo.exconly() if call.excinfo else report.longreprtext
+            self._verdict = Verdict(weight, f"{report.outcome} in {report.when}: {cause.splitlines()[0]}")
+        return report
+
+    def _agree(self, reports: list[pytest.TestReport]) -> list[pytest.TestReport]:
+        config, hook = self._config, self._config.hook
+        if self._verdict.weight is not Weight.PASSED:
+            self._verdict.reports = tuple(hook.pytest_report_to_serializable(config=config, report=r) for r in reports)
+        verdicts = self._control.all_gather_object(self._verdict)
+        rank = max(range(len(verdicts)), key=lambda rank: verdicts[rank].weight)
+        if verdicts[rank].weight is Weight.PASSED:
+            return reports
+        agreed = [hook.pytest_report_from_serializable(config=config, data=data) for data in verdicts[rank].reports]
+        overview = "\n".join(f"rank {peer} {verdict.summary}" for peer, verdict in enumerate(verdicts))
+        for report in agreed:
+            if report.failed:
+                report.sections.insert(0, (f"The report above is from rank {rank}", overview))
+        return agreed
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_internalerror(self) -> None:
+        self._terminal._file = self._screen
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self) -> None:
+        self._terminal._file = self._screen  # `pytest.exit` comes this way, perhaps on this rank alone
