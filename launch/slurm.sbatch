@@ -14,7 +14,7 @@ set -euo pipefail
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}
 
 # MPICH's ranks find each other through PMI-2, Open MPI's through PMIx. `srun --mpi=list` shows what the site has.
-if [[ $(python -m mpi4py --mpi-lib-version) == *"Open MPI"* ]]; then
+if grep --quiet "^Open MPI" <(python -m mpi4py --mpi-lib-version); then
     export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix}
 else
     export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmi2}

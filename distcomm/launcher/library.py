@@ -64,8 +64,8 @@ def find_library() -> Library:
         extension = ctypes.CDLL(spec.origin)
     except (ImportError, OSError, RuntimeError) as error:
         raise DistcommError(
-            "mpi4py cannot load an MPI library. Run `pip install mpich`, or load your cluster's MPI module, "
-            f"or set MPI4PY_LIBMPI to the library's path. mpi4py said: {error}"
+            "mpi4py cannot load an MPI library. Run `pip install mpich`, or load your cluster's MPI module, or build "
+            f"mpi4py for your MPI with `pip install --force-reinstall --no-binary mpi4py mpi4py`. The cause: {error}"
         ) from error
     version = ctypes.create_string_buffer(_VERSION_BYTES)
     extension.MPI_Get_library_version(version, ctypes.byref(ctypes.c_int()))
