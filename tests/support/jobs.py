@@ -20,9 +20,9 @@ OPEN_MPI_SETTINGS = {
 }
 
 
-def with_own_shm(mount_arguments, then="true"):
-    """A command prefix that mounts another /dev/shm, seen by that command alone, and runs the shell line `then`."""
-    script = f'mount "$1" "$2" "$3" /dev/shm && {{ {then}; }} && shift 3 && exec "$@"'
+def with_own_shm(mount_arguments):
+    """A command prefix that mounts another /dev/shm from three arguments, seen by that command alone."""
+    script = 'mount "$1" "$2" "$3" /dev/shm && shift 3 && exec "$@"'
     return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *mount_arguments]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 
 from support import model
 from support.kinds import MIXED
@@ -39,3 +40,15 @@ def check_call(group, kind, name, make, *args, layouts=("dense", MIXED), **optio
     except Exception as error:
         error.add_note(f"in {name}, with {args} and {options}")
         raise
+
+
+def assert_still_works(group):
+    assert group.all_gather_object(group.rank) == list(range(group.size))
+    assert group.all_reduce(group.rank + 1) == group.size * (group.size + 1) // 2
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)

@@ -1,0 +1,119 @@
+import gc
+import time
+import weakref
+
+import numpy as np
+import pytest
+from support.data import values
+from support.kinds import MIXED, assert_same, assert_untouched
+from support.ranks import assert_still_works, model_of, wait_until
+
+import distcomm as dc
+
+pytestmark = pytest.mark.mpi
+
+
+def test_every_call(world, kind):
+    xs = [{"w": values((7, 3), seed=rank)} for rank in range(world.size)]
+    rank, pending = model_of(world, kind.on_gpu), []
+    for name in [name for name in vars(type(rank)) if callable(getattr(rank, name)) and not name.startswith("_")]:
+        inputs = [[x] * world.size for x in xs] if name in ("all_to_all_list", "reduce_scatter_list") else xs
+        expected = getattr(rank, name)(inputs)
+        for out in (None, kind.poisoned(expected, MIXED)):
+            work = getattr(world, name)(kind.make(inputs[world.rank], MIXED), out=out, async_op=True)
+            pending.append((work, out, expected))
+    for work, out, expected in reversed(pending):
+        assert isinstance(work, dc.Work)
+        result = work.wait()
+        assert_same(result, expected)
+        assert work.done() and work.wait() is result and (out is None or result is out)
+
+
+def test_calls_without_tensors(world):
+    works = [
+        world.barrier(async_op=True),
+        world.all_gather_object(world.rank, async_op=True),
+        world.broadcast_object(world.rank, async_op=True),
+        world.sendrecv(5, world.rank, world.rank, async_op=True),
+    ]
+    assert [work.wait() for work in works] == [None, list(range(world.size)), 0, 5]
+
+
+def test_it_returns_before_the_peers_arrive(world, last, shared_folder):
+    if world.rank == last:
+        wait_until(lambda: len(list(shared_folder.iterdir())) == last)
+    work = world.all_gather(np.ones(world.rank), async_op=True)
+    if world.rank != last:
+        assert not work.done()
+        (shared_folder / str(world.rank)).touch()
+    wait_until(work.done)
+    assert len(work.wait()) == sum(range(world.size))
+
+
+def test_it_advances_while_the_caller_sleeps(world, device_kind, last, shared_folder):
+    x = device_kind.make(np.ones(1_000_000))
+    work = world.all_reduce(x, async_op=True)
+    if world.rank == last:
+        assert_same(work.wait(), np.full(1_000_000, float(world.size)))
+        (shared_folder / "finished").touch()
+    wait_until((shared_folder / "finished").exists)
+    assert_same(work.wait(), np.full(1_000_000, float(world.size)))
+
+
+def test_collectives_complete_in_the_order_issued(world):
+    works = [world.all_reduce(np.full(n, n), async_op=True) for n in (500_000, 1, 200_000, 2)]
+    works[2].wait()
+    assert works[0].done() and works[1].done()
+    assert world.all_reduce(1) == world.size
+    assert works[3].done()
+    assert [work.wait()[0] // world.size for work in works] == [500_000, 1, 200_000, 2]
+
+
+def test_one_rank_may_block_while_others_do_not(world):
+    for turn in range(20):
+        blocking = (world.rank + turn) % 3 == 0
+        result = world.all_reduce(turn, async_op=not blocking)
+        assert (result if blocking else result.wait()) == turn * world.size
+
+
+def test_groups_advance_independently(world):
+    with dc.init() as other:
+        groups = (world, other) if world.rank % 2 else (other, world)
+        works = [group.all_reduce(np.ones(200_000), async_op=True) for group in groups]
+        assert [work.wait()[-1] for work in works] == [world.size] * 2
+
+
+def test_a_temporary_freed_in_flight(world, kind):
+    xs = [values((200_000,), seed=rank) for rank in range(world.size)]
+    time.sleep(0.05 * (world.rank == 1))  # Keeps the others' calls in flight.
+    container = [kind.make(xs[world.rank])]
+    work = world.all_reduce(container, async_op=True)
+    container.clear()
+    gc.collect(0)
+    others = [kind.poisoned(xs[0]) for _ in range(3)]
+    assert_same(work.wait(), [model_of(world, kind.on_gpu).all_reduce(xs)])
+    assert_untouched(others)
+
+
+def test_a_dropped_work_still_runs_and_then_frees_its_tensors(world):
+    x, out = np.ones(100_000), np.zeros(100_000)
+    watched = weakref.ref(x)
+    world.all_reduce(x, out=out, async_op=True)
+    del x
+    world.barrier()
+    assert (out == world.size).all()
+    wait_until(lambda: gc.collect() >= 0 and watched() is None)
+
+
+def test_errors_surface_at_wait_as_often_as_asked(world, host, last):
+    out = host.poisoned(np.ones(3 + (world.rank == last)))
+    bad = world.all_reduce(np.ones(3), "summ" if world.rank == last else "sum", async_op=True)
+    mismatched = world.all_reduce(np.ones(len(out)), out=out, async_op=True)
+    good = world.all_reduce(1, async_op=True)
+    assert good.wait() == world.size
+    for work, error in ((bad, ValueError if world.rank == last else dc.PeerError), (mismatched, dc.MismatchError)) * 2:
+        assert work.done()
+        with pytest.raises(error):
+            work.wait()
+    assert_untouched(out)
+    assert_still_works(world)

@@ -1,0 +1,137 @@
+"""Messages that span many chunks, and what they cost in memory."""
+
+import functools
+
+import numpy as np
+import pytest
+from support.data import BFLOAT16, values
+from support.kinds import MIXED, assert_same
+from support.memory import MIB, measures_memory, peak_growth, resident
+from support.ranks import check_call, model_of
+
+pytestmark = pytest.mark.mpi
+
+# About 4 MB. The odd sizes make chunks end inside rows, and next to tensors of another item size.
+TENSORS = [
+    ((3, 1), "int8"),
+    ((701, 433), "float32"),
+    ((100_003, 3), BFLOAT16),
+    ((1, 1), "float64"),
+    ((7, 9001), "complex128"),
+    ((0, 5), "float32"),
+    ((211, 37, 41), "uint8"),
+    ((2, 50_021), "float64"),
+]
+
+
+@functools.cache
+def long_tree(rank):
+    return [values(shape, dtype, (rank, i)) for i, (shape, dtype) in enumerate(TENSORS)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("all_reduce", {}),
+        ("all_reduce", {"dtype": "float32"}),
+        ("reduce_scatter", {"axis": None}),
+        ("reduce_scatter", {"axis": 1, "dtype": "float16"}),
+        ("reduce", {}),
+        ("all_gather", {"axis": None, "dtype": "bfloat16"}),
+        ("all_gather", {"axis": -1, "stack": True}),
+        ("gather", {"axis": 1}),
+        ("all_to_all", {"split_axis": 1}),
+        ("broadcast", {}),
+        ("scatter", {}),
+    ],
+    ids=str,
+)
+def test_long_mixed_trees(world, device_kind, name, options):
+    check_call(world, device_kind, name, long_tree, **options)
+
+
+def test_ranks_with_very_unequal_loads(world, device_kind):
+    def load(rank):
+        return values((700_001 if rank == world.size - 1 else rank,), "int32", rank)
+
+    ranks = range(world.size)
+    check_call(world, device_kind, "all_gather", load)
+    check_call(world, device_kind, "all_to_all_list", lambda r: [load((r + to) % world.size) for to in ranks])
+    check_call(world, device_kind, "reduce_scatter_list", lambda r: [load(to) + r for to in ranks])
+
+
+def test_lengths_around_powers_of_two(world, device_kind):
+    xs = [values((2**20 + 1,), "uint8", rank) for rank in range(world.size)]
+    mine, total = device_kind.make(xs[world.rank]), model_of(world).all_reduce(xs)
+    for length in (2**power + nudge for power in range(6, 21) for nudge in (-1, 0, 1)):
+        assert_same(world.all_reduce(mine[:length]), total[:length])
+        assert_same(world.all_gather(mine[:length]), np.concatenate([x[:length] for x in xs]))
+
+
+def test_thousands_of_small_tensors(world, device_kind):
+    """Their description alone spans several chunks."""
+    xs = [values((3000, 7), seed=rank) for rank in range(world.size)]
+    matrix, out = device_kind.make(xs[world.rank]), device_kind.poisoned(xs[0])
+    names = [f"layers.{i}.attention.output.weight" for i in range(3000)]
+    world.all_reduce(dict(zip(names, matrix, strict=True)), out=dict(zip(names, out, strict=True)))
+    assert_same(out, model_of(world, device_kind.on_gpu).all_reduce(xs))
+    tree = dict(zip(names, xs[0], strict=True))
+    assert_same(world.broadcast(None if world.rank else tree), tree)
+
+
+@pytest.mark.gpu
+def test_more_than_a_gpu_staging_buffer_holds(world):
+    import cupy
+
+    n = 80_000_003
+    index = cupy.arange(n, dtype="int32")
+    x = index * (world.rank + 1)
+    index *= world.size * (world.size + 1) // 2
+    assert bool((world.all_reduce(x) == index).all())
+    assert bool((world.all_gather(world.reduce_scatter(x)) == index).all())
+
+
+@measures_memory
+def test_no_fused_buffer_is_built(world):
+    x = [np.full(2 * MIB, world.rank + i, "float32") for i in range(8)]
+    shards = world.shard(x)
+
+    def step():
+        world.reduce_scatter(x, out=shards)
+        world.all_gather(shards, out=x)
+        world.all_reduce(x, "max", out=x)
+
+    assert peak_growth(step) <= 32 * MIB
+    assert [t[-1] for t in x] == [sum(range(i, i + world.size)) for i in range(8)]
+
+
+@measures_memory
+def test_memory_levels_off_when_sizes_vary(world):
+    x, levels = np.ones(60_000, "int32"), []
+    for n in range(1000):
+        assert world.all_reduce(x[: 50_000 + n])[-1] == world.size
+        if n in (499, 999):
+            levels.append(resident())
+    assert levels[1] - levels[0] < 8 * MIB
+
+
+def test_one_ranks_shape_changes_between_equal_calls(world, device_kind):
+    for name in ("all_gather", "all_to_all", "all_gather_list", "gather"):
+        for length in (4, 4, 7, 4, 0, 7):
+
+            def make(rank, length=length):
+                return values((length if rank == world.size - 1 else 4, 2), seed=rank)
+
+            check_call(world, device_kind, name, make, layouts=("dense",))
+    for name in ("broadcast", "scatter"):
+        for x in (values((4,)), values((4,), "int32"), values((2, 2)), [values((4,))], values((4,))):
+            check_call(world, device_kind, name, lambda rank, x=x: None if rank else x, layouts=(MIXED,))
+
+
+def test_one_rank_forgets_its_plans(world):
+    """Caches are bounded, and ranks fill them at different rates."""
+    x = np.arange(4000)
+    for _ in range(2):
+        assert_same(world.all_gather(x[: world.rank]), np.concatenate([x[:rank] for rank in range(world.size)]))
+        for n in range(0 if world.rank else 1100):
+            world.shard(x[:n])

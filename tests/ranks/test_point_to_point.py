@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+from support.data import batch, per_dtype, random_bits, values
+from support.kinds import assert_same, assert_untouched
+from support.ranks import assert_still_works
+
+import distcomm as dc
+
+pytestmark = pytest.mark.mpi
+
+
+def neighbours(world):
+    return (world.rank + 1) % world.size, (world.rank - 1) % world.size
+
+
+def four_megabytes(rank):
+    return random_bits((1021, 1031), "float32", rank)
+
+
+def test_any_tree_round_a_ring(world, kind):
+    after, before = neighbours(world)
+    for make in (
+        lambda rank: {"all": per_dtype((rank + 2, 3), kind.dtypes, rank), 1: (None, batch([rank, 2]), values(()))},
+        lambda rank: [values((0, rank))],
+        lambda rank: None,
+        four_megabytes,
+    ):
+        kind.verify(lambda x, **out: world.sendrecv(x, after, before, **out), make(world.rank), make(before))
+
+
+def test_the_receiver_need_not_know_the_shapes(world, kind, last):
+    trees = [values((n, 2), seed=n) for n in (3, 0, 5)] + [{"a": [values((2,), "int8")]}, [], four_megabytes(0)]
+    for tree in trees:
+        if world.rank == 0:
+            assert world.send(kind.make(tree, "transposed"), last) is None
+            world.send(kind.make(tree), last)
+        elif world.rank == last:
+            assert_same(world.recv(0), tree)
+            out = kind.poisoned(tree, "strided")
+            assert world.recv(0, out=out) is out
+            assert_same(out, tree)
+
+
+def test_sendrecv_in_place(world, kind):
+    after, before = neighbours(world)
+    x = kind.make(four_megabytes(world.rank))
+    assert_same(world.sendrecv(x, after, before, out=x), four_megabytes(before))
+
+
+def test_every_rank_posts_its_recv_first(world, kind):
+    after, before = neighbours(world)
+    work = world.recv(before, async_op=True)
+    world.send(kind.make(four_megabytes(world.rank)), after)
+    assert_same(work.wait(), four_megabytes(before))
+
+
+def test_order_holds_per_peer_and_tag(world):
+    def message(source, tag, i):
+        return values((200_000 if i == 1 else 3,), "int32", (source, tag % 7, i))
+
+    ranks, tags = range(world.size), (0, 1, 30_000)
+    sends = [
+        world.send(message(world.rank, t, i), to, tag=t, async_op=True) for i in range(3) for t in tags for to in ranks
+    ]
+    for tag in reversed(tags):
+        for source in reversed(ranks):
+            works = [world.recv(source, tag=tag, async_op=True) for _ in range(3)]
+            assert_same([work.wait() for work in reversed(works)], [message(source, tag, i) for i in (2, 1, 0)])
+    assert [work.wait() for work in sends] == [None] * len(sends)
+
+
+def test_messages_and_collectives_do_not_block_each_other(world, last):
+    """Rank 0 issues them in one order and the last rank in the other."""
+    x = four_megabytes(0)
+    if world.rank == 0:
+        work = world.all_reduce(1, async_op=True)
+        world.send(x, last)
+        assert work.wait() == world.size
+        work = world.recv(last, async_op=True)
+        world.barrier()
+        assert_same(work.wait(), x)
+    else:
+        if world.rank == last:
+            assert_same(world.recv(0), x)
+        assert world.all_reduce(1) == world.size
+        world.barrier()
+        if world.rank == last:
+            world.send(x, 0)
+
+
+def test_a_message_sent_before_a_close_arrives(world, last):
+    if world.rank == 0:
+        world.send(np.arange(3), last)
+        world.close()
+    elif world.rank == last:
+        assert_same(world.recv(0), np.arange(3))
+
+
+def test_a_bad_send_involves_only_that_pair(world, last):
+    if world.rank == 0:
+        with pytest.raises(TypeError, match="send"):
+            world.send({"name": "text"}, last)
+        world.send(7, last)
+    elif world.rank == last:
+        with pytest.raises(dc.PeerError, match=r"rank 0.*name"):
+            world.recv(0)
+        assert world.recv(0) == 7
+    assert_still_works(world)
+
+
+def test_a_bad_out_drops_that_message(world, device_kind, last):
+    for x in (values((3,)), four_megabytes(0)):
+        if world.rank == 0:
+            world.send(device_kind.make(x), last)
+            world.send(device_kind.make(x[:2]), last)
+        elif world.rank == last:
+            out = device_kind.poisoned(x[:2])
+            with pytest.raises(ValueError, match="recv"):
+                world.recv(0, out=out)
+            assert_untouched(out)
+            assert_same(world.recv(0, out=out), x[:2])
+    assert_still_works(world)
+
+
+def test_bad_ranks_and_tags(world):
+    for call in (
+        lambda: world.send(1, world.size),
+        lambda: world.send(1, -1),
+        lambda: world.recv(-1),
+        lambda: world.recv("0"),
+        lambda: world.send(1, 0, tag=-1),
+        lambda: world.recv(0, tag=1.5),
+        lambda: world.sendrecv(1, world.size, world.size),
+    ):
+        with pytest.raises((ValueError, TypeError)):
+            call()
+    assert_still_works(world)

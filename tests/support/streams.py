@@ -1,0 +1,43 @@
+"""CUDA streams for both GPU libraries, and a way to keep one busy."""
+
+import contextlib
+import functools
+
+import numpy as np
+
+_STREAMS = []  # PyTorch's allocator goes on using a stream's handle, so none is ever destroyed.
+
+
+@functools.cache
+def _spin_kernel():
+    import cupy
+
+    source = 'extern "C" __global__ void spin(long long n) { long long t = clock64(); while (clock64() - t < n); }'
+    return cupy.RawKernel(source, "spin")
+
+
+def made_current(kind, stream):
+    """A context in which CuPy's `stream` is current in `kind`'s library alone."""
+    if kind.name == "cupy":
+        return stream
+    import torch
+
+    return torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr))
+
+
+@contextlib.contextmanager
+def user_stream(kind):
+    """Makes a new non-blocking stream current, and yields CuPy's handle on it."""
+    import cupy
+
+    cupy.cuda.Device().synchronize()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    _STREAMS.append(stream)
+    with made_current(kind, stream):
+        yield stream
+    stream.synchronize()
+
+
+def keep_busy(stream, milliseconds):
+    with stream:
+        _spin_kernel()((1,), (1,), (np.int64(milliseconds * 2_000_000),))

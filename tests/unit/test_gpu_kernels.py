@@ -1,0 +1,87 @@
+"""What only a GPU shows: streams, graphs, and no wait on the host."""
+
+import numpy as np
+import pytest
+from support import model
+from support.data import batch, values
+from support.kinds import assert_same
+from support.streams import keep_busy, user_stream
+
+import distcomm as dc
+
+pytestmark = pytest.mark.gpu
+
+
+def calls(n):
+    x = values((n, 6))
+    return [
+        ("concat_by_numel", [x, x[0]], ()),
+        ("split_by_numel", x, ([(n,), (5, n)],)),
+        ("concat", [x, -x], (1,)),
+        ("stack", [x, -x], (-1,)),
+        ("unstack", x, (1,)),
+        ("split", x, (2, 1)),
+        ("tile", x, ((2, 2),)),
+        ("repeat", x, (2, 0)),
+        ("tile_grad", x, ((n, 2), (1, 3))),
+        ("sequence_concat", [batch([n, 0, 2]), batch([1, 2, n])], ()),
+    ]
+
+
+def test_kernels_do_not_wait_on_the_host(gpu_kind):
+    with user_stream(gpu_kind) as stream:
+        for n, busy in ((40, False), (44, True)):  # The first round compiles; the second needs new plans.
+            expected = [getattr(model, name)(x, *args) for name, x, args in calls(n)]
+            given, outs = [(name, gpu_kind.make(x), args) for name, x, args in calls(n)], gpu_kind.poisoned(expected)
+            keep_busy(stream, 500 * busy)
+            for (name, x, args), out in zip(given, outs, strict=True):
+                getattr(dc, name)(x, *args, out=out)
+                assert not (busy and stream.done), f"{name} waited for the stream"
+            assert_same(outs, expected)
+
+
+def test_kernels_run_on_the_current_stream(gpu_kind):
+    fresh = values((1000, 3))
+    with user_stream(gpu_kind) as stream:
+        for _ in range(3):
+            x, source = gpu_kind.poisoned(fresh), gpu_kind.make(fresh)
+            keep_busy(stream, 20)
+            x[...] = source
+            assert_same(dc.tile(x, 2), np.tile(fresh, 2))
+
+
+def test_tables_outlive_a_long_queue_of_launches(gpu_kind):
+    x = values((2000,))
+    with user_stream(gpu_kind) as stream:
+        given = gpu_kind.make(x)
+        keep_busy(stream, 200)
+        results = [dc.concat([given[n:], given[:n]]) for n in range(600)]
+        assert_same(results, [np.roll(x, -n) for n in range(600)])
+
+
+def test_a_bound_pipeline_can_be_captured_in_a_graph(gpu_kind):
+    pipeline = dc.Pipeline().stack(-1).tile((2, 1))
+    with user_stream(gpu_kind) as stream:
+        x = gpu_kind.make([values((50,), seed=seed) for seed in range(100)])
+        out = gpu_kind.poisoned(values((100, 100)))
+        step = pipeline.bind(x, out=out)
+        stream.begin_capture()
+        step()
+        graph = stream.end_capture()
+        for turn in range(1, 3):
+            fresh = [values((50,), seed=(turn, seed)) for seed in range(100)]
+            for n in range(300):  # Other calls must not recycle the graph's tables.
+                dc.concat([x[0][: n % 50], *x[: n // 3]])
+            for tensor, source in zip(x, gpu_kind.make(fresh), strict=True):
+                tensor[...] = source
+            graph.launch(stream)
+            assert_same(out, np.tile(np.stack(fresh, -1), (2, 1)))
+
+
+def test_devices_cannot_be_joined(gpu_kind):
+    x = values((3,))
+    for join in (dc.concat, dc.stack, dc.concat_by_numel):
+        with pytest.raises(TypeError, match="device"):
+            join([x, gpu_kind.make(x)])
+    with pytest.raises((TypeError, ValueError)):
+        dc.tile(x, 1, out=gpu_kind.poisoned(x))

@@ -1,0 +1,105 @@
+"""Sizes that reach the engines' blocked, vectorised and streaming loops, and the tails of each."""
+
+import numpy as np
+import pytest
+from support import model
+from support.data import FLOATS, ONE_PER_ITEM_SIZE, batch, random_bits, values
+from support.kernels import check_kernel
+from support.kinds import assert_same
+from support.memory import MIB, measures_memory, peak_growth
+
+import distcomm as dc
+
+item_sizes = pytest.mark.parametrize("dtype", ONE_PER_ITEM_SIZE, ids=str)
+DENSE = ("dense", "offset")
+
+
+@item_sizes
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 8, 17, 64])
+def test_last_axis_stack_and_unstack(device_kind, dtype, count):
+    for shape, layouts in (((256,), DENSE), ((37, 131), (*DENSE, "padded"))):
+        x = [random_bits(shape, dtype, seed) for seed in range(count)]
+        check_kernel(device_kind, "stack", x, -1, layouts=layouts)
+        check_kernel(device_kind, "unstack", np.stack(x, -1), -1, layouts=layouts)
+
+
+@item_sizes
+def test_transposes(device_kind, dtype):
+    for shape in ((128, 256), (131, 77), (3, 1001), (1001, 3), (5, 67, 35)):
+        x = random_bits(shape, dtype)
+        for source, target in (("transposed", "dense"), ("dense", "transposed"), ("reversed", "transposed")):
+            out = device_kind.poisoned(x, target)
+            assert_same(dc.concat([device_kind.make(x, source)], out=out), x)
+
+
+@item_sizes
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 16, 33])
+def test_short_rows(device_kind, dtype, width):
+    x, wider = random_bits((1531, width), dtype), random_bits((1531, width + 1), dtype, 1)
+    for count in (2, 4, 5):
+        check_kernel(device_kind, "tile", x, (1, count), layouts=DENSE)
+        check_kernel(device_kind, "repeat", x, count, 0, layouts=DENSE)
+        check_kernel(device_kind, "repeat", x, count, 1, layouts=DENSE)
+    check_kernel(device_kind, "concat", [x, wider, x], 1, layouts=DENSE)
+    check_kernel(device_kind, "split", np.hstack([x, wider]), [width, -1], 1, layouts=DENSE)
+    check_kernel(device_kind, "stack", [x, x[::-1], x], 1, layouts=DENSE)
+
+
+def test_every_run_length_at_every_alignment(device_kind):
+    x = [random_bits((length,), "uint8", length) for length in (*range(300), 4095, 4097, 16383, 16385, 70001)]
+    check_kernel(device_kind, "concat_by_numel", x, layouts=DENSE)
+    check_kernel(device_kind, "split_by_numel", np.concatenate(x), [t.shape for t in x], layouts=DENSE)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.dtype("int8"), np.dtype("complex64")], ids=str)
+def test_long_tile_grad(device_kind, dtype):
+    for shape, repeats in (((20011,), (3,)), ((1531, 3), (1, 4)), ((33, 65), (4, 5)), ((2,), (1000,))):
+        grad = values(tuple(np.multiply(shape, repeats)), dtype)
+        check_kernel(device_kind, "tile_grad", grad, shape, repeats)
+
+
+def test_many_sequences(device_kind):
+    lengths = np.random.default_rng(0).integers(0, 8, (3, 3000)).tolist()
+    batches = [batch(row, (5,), "float16", seed) for seed, row in enumerate(lengths)]
+    check_kernel(device_kind, "sequence_concat", batches)
+    joined = device_kind.make(model.sequence_concat(batches))
+    assert_same(dc.sequence_split(joined, device_kind.make(batches)), batches)
+
+
+OVER_32_MB = {
+    "concat_by_numel": ([(4_200_001,), (3,), (4_300_003,)], ()),
+    "concat": ([(2051, 2049), (2051, 2111)], (1,)),
+    "stack": ([(1701, 1703)] * 3, (-1,)),
+    "unstack": ((367, 367, 64), (-1,)),
+    "split": ((2900, 2901), (3, 1)),
+    "tile": ((720_001, 3), ((1, 4),)),
+    "repeat": ((1025, 1027), (8, 0)),
+}
+
+
+def large_input(shapes):
+    if isinstance(shapes, list):
+        return [random_bits(shape, "float32", seed) for seed, shape in enumerate(shapes)]
+    return random_bits(shapes, "float32")
+
+
+@pytest.mark.parametrize("name", OVER_32_MB)
+def test_results_too_large_for_the_cache(device_kind, name):
+    shapes, args = OVER_32_MB[name]
+    check_kernel(device_kind, name, large_input(shapes), *args, layouts=("offset",))
+
+
+@measures_memory
+@pytest.mark.parametrize("name", OVER_32_MB)
+def test_no_temporary_array(host, name):
+    shapes, args = OVER_32_MB[name]
+    x = large_input(shapes)
+    out, x = host.poisoned(getattr(model, name)(x, *args), "padded"), host.make(x, "transposed")
+    assert peak_growth(lambda: getattr(dc, name)(x, *args, out=out)) < 8 * MIB
+
+
+def test_a_hundred_thousand_tensors():
+    flat = values((200_000,))
+    pieces = dc.split_by_numel(flat, [(2,)] * 100_000)
+    assert_same(np.array(pieces).ravel(), flat)
+    assert_same(dc.concat_by_numel(pieces), flat)
