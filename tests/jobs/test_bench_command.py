@@ -1,0 +1,119 @@
+"""`distcomm bench` on real ranks. Nothing here asserts on a measured time."""
+
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+SABOTAGE = """
+import sys
+import distcomm as dc
+from distcomm.cli import main
+
+honest = dc.Group.all_reduce
+
+def off_by_one_on_rank_1(self, x, **options):
+    result = honest(self, x, **options)
+    result[-1] += self.rank
+    return result
+
+dc.Group.all_reduce = off_by_one_on_rank_1
+sys.exit(main(["bench", "--quick", "--no-torch", "-k", "one_4k all_[a-z]+$", "models", "--json"]))
+"""
+
+
+def distcomm(*words, folder=None):
+    command = [sys.executable, "-m", "distcomm", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=120)
+
+
+def cases_of(done):
+    assert done.returncode == 0, done.stderr
+    return {f"{case['suite']}/{case['name']}": case for case in json.loads(done.stdout)["cases"]}
+
+
+def test_table_json_and_plot(tmp_path):
+    pytest.importorskip("matplotlib", reason="matplotlib is not installed")
+    chosen = "models/one_4k (bound )?all_reduce|sweep/(4B|1KiB) all_gather|stack 8 of|link/.*all_reduce"
+    options = "--quick", "--no-torch", "--json", "all times.json", "--plot", "plot.png"
+    done = distcomm("bench", "-k", chosen, *options, folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    for text in ("one_4k bound all_reduce", "bus GB/s", "speed-up", "needs several hosts", "PyTorch and gloo are left"):
+        assert text in done.stdout
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+    document = json.loads((tmp_path / "all times.json").read_text())
+    assert list(document) == ["machine", "notes", "cases"]
+    assert (document["machine"]["ranks"], document["machine"]["hosts"]) == (2, 1)
+    assert "MPI" in document["machine"]["mpi"]
+    assert len(document["cases"]) == 7
+    case = document["cases"][0]
+    ours, peer = case.pop("contenders")
+    assert case == {
+        "suite": "models",
+        "name": "one_4k all_reduce",
+        "skipped": None,
+        "problems": [],
+        "bytes": 4096,
+        "tensors": 1,
+        "seconds": statistics.median(ours["samples"]),
+        "bus_bandwidth": pytest.approx(4096 / ours["seconds"]),
+        "peer": "mpi4py per tensor",
+        "peer_seconds": statistics.median(peer["samples"]),
+        "speedup": pytest.approx(peer["seconds"] / ours["seconds"]),
+        "floor_seconds": float(case["floor_seconds"]),
+        "reading_unit": None,
+    }
+    assert list(ours) == ["name", "seconds", "samples", "calls_per_sample", "reading", "problem"]
+
+
+def test_uneven_shards_on_the_ranks_of_an_existing_job():
+    chosen = "scaling/1000 tensors concat_by|sweep/64B|cliffs/no out one_4k all_gather"
+    cases = cases_of(
+        distcomm("run", "-n", 3, "-m", "distcomm", "bench", "--quick", "--no-torch", "-k", chosen, "--json")
+    )
+    assert len(cases) == 5
+    case = cases["sweep/64B reduce_scatter"]
+    assert case["bus_bandwidth"] == pytest.approx(64 / case["seconds"] * 2 / 3)
+
+
+def test_every_peer_gives_the_right_result():
+    chosen = "models/many_small all_g|odd many_small red|dtype bfloat16 reduce_s|transposed all_gather|kernels/(unstack|tile).* 32x"
+    cases = cases_of(distcomm("bench", "--quick", "-k", chosen, "--json"))
+    with_torch = importlib.util.find_spec("torch") is not None
+    names = [contender["name"] for contender in cases["models/many_small all_gather"]["contenders"]]
+    assert names == ["distcomm", "mpi4py per tensor", "mpi4py concatenated", *["gloo coalesced"] * with_torch]
+    assert all(contender["samples"] for case in cases.values() for contender in case["contenders"])
+
+
+def test_a_wrong_result_on_one_rank_fails_the_run_and_loses_no_other_row(tmp_path):
+    (tmp_path / "sabotage.py").write_text(SABOTAGE)
+    done = distcomm("run", "-n", 2, tmp_path / "sabotage.py")
+    assert done.returncode == 1
+    assert "models/one_4k all_reduce: distcomm: rank 1: wrong result" in done.stderr
+    gather, reduce = json.loads(done.stdout)["cases"]
+    assert (gather["problems"], reduce["seconds"], reduce["speedup"]) == ([], None, None)
+    assert gather["speedup"] is not None
+
+
+def test_list_names_the_chosen_cases():
+    done = distcomm("bench", "models", "-k", "gpt2 all_", "--list")
+    assert done.stdout.splitlines() == ["models/gpt2 all_gather", "models/gpt2 all_reduce"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["modles"], "'modles' is no suite"),
+        (["-k", "nothing like it"], "matches no case"),
+        (["-k", "("], "not a regular expression"),
+        (["--json", "missing/out.json"], "cannot write 'missing/out.json'"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_runs(tmp_path, words, message):
+    done = distcomm("bench", *words, folder=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
