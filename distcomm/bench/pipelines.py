@@ -51,7 +51,7 @@ CHAINS = {
         ("all_reduce", {}),
         ("unstack", {"axis": 1}),
         lambda ranks: [(4096, 4, 1024)],
-        lambda xs, rank: list(np.moveaxis(sum(xs), 1, 0)),
+        lambda xs, rank: list(np.moveaxis(np.sum(xs, 0), 1, 0)),
     ),
 }
 

@@ -81,7 +81,7 @@ def test_uneven_shards_on_the_ranks_of_an_existing_job():
 
 
 def test_every_peer_gives_the_right_result():
-    chosen = "models/many_small all_g|odd many_small red|dtype bfloat16 reduce_s|transposed all_gather|kernels/(unstack|tile).* 32x"
+    chosen = "models/many_small all_g|odd many_small red|dtype bfloat16 red|transposed all_g|(unstack|tile).* 32x"
     cases = cases_of(distcomm("bench", "--quick", "-k", chosen, "--json"))
     with_torch = importlib.util.find_spec("torch") is not None
     names = [contender["name"] for contender in cases["models/many_small all_gather"]["contenders"]]
