@@ -1,0 +1,1 @@
+"""Run tables of runs: on the CPU through the compiled core, on a GPU through CuPy."""

@@ -1,0 +1,1 @@
+"""Groups: starting them, agreeing on calls, running those in order, and ending."""

@@ -1,0 +1,17 @@
+"""Python objects as tensors of bytes, for the two calls that pickle."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+
+def pickled(value: object) -> Any:
+    try:
+        return np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
+    except Exception as error:
+        raise TypeError(f"obj is a {type(value).__name__} that cannot be pickled: {error}") from None
+
+
+def unpickled(data: Any) -> Any:
+    return pickle.loads(data)

@@ -1,0 +1,110 @@
+"""Who is still there. Small notes over MPI, read only by a rank that has been waiting for a while.
+
+A rank that leaves says so, with the number of calls that it finished. A rank whose wait nears a deadline asks who else
+is waiting; those that do not answer are the missing ones.
+"""
+
+import json
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from distcomm.errors import CollectiveTimeout, PeerError, name_ranks
+from distcomm.transports.mpi import NOTE_TAG, Channel
+
+WARN_AFTER = 60.0
+_ANSWER_TIME = 1.0  # seconds that ranks get to answer, at most
+
+
+class Presence:
+    def __init__(self, comm: Any, timeout: float) -> None:
+        self.channel = Channel(comm, self.watch)
+        self.timeout = timeout
+        self.finished: Callable[[], int] = lambda: 0  # how many calls; the wire counts them once there is one
+        self.left: dict[int, dict[str, Any]] = {}  # ranks that make no more calls and take no more messages
+        self.silent: set[int] = set()  # those of them that will send nothing more either
+        self._others = [rank for rank in range(self.channel.size) if rank != self.channel.rank]
+        self._lock = threading.RLock()
+        self._pending: list[Any] = []  # requests
+        self._questions: dict[int, int] = {}  # by who asked
+        self._wait = self._question = 0
+        self._deadlines: list[float] = []
+        self._answered: set[int] | None = None
+
+    def _tell(self, ranks: Iterable[int], **note: Any) -> None:
+        text = json.dumps(note).encode()
+        with self._lock:
+            self._pending += [self.channel.comm.Isend(text, rank, NOTE_TAG) for rank in ranks]
+
+    def read_notes(self, discard_others: bool = False) -> None:
+        channel, status = self.channel, self.channel.mpi.Status()
+        with self._lock:
+            while message := channel.comm.Improbe(
+                tag=channel.mpi.ANY_TAG if discard_others else NOTE_TAG, status=status
+            ):
+                text = bytearray(status.Get_count())
+                if status.tag == NOTE_TAG:
+                    message.Recv(text)
+                    self._take(status.source, json.loads(text))
+                else:
+                    self._pending.append(message.Irecv(text))
+            self._pending = [request for request in self._pending if not request.Test()]
+
+    def _take(self, rank: int, note: dict[str, Any]) -> None:
+        if "question" in note:
+            self._questions[rank] = note["question"]
+        if note.get("answer") == self._question and self._answered is not None:
+            self._answered.add(rank)
+        if "finished" in note:
+            self.left[rank] = note
+        if note.get("last"):
+            self.silent.add(rank)
+
+    def watch(self, wait: int, seconds: float) -> None:
+        """Ends a collective's wait if it cannot succeed."""
+        self.read_notes()
+        while self._questions:
+            rank, question = self._questions.popitem()
+            self._tell([rank], answer=question)
+        self._check_leavers()
+        if wait != self._wait:
+            self._wait, self._answered = wait, None
+            self._deadlines = [WARN_AFTER, self.timeout] if self.timeout > WARN_AFTER + _ANSWER_TIME else [self.timeout]
+        deadline = self._deadlines[0]
+        if self._answered is None:
+            if seconds > deadline - min(_ANSWER_TIME, deadline / 2):
+                self._question, self._answered = self._question + 1, set()
+                self._tell(self._others, question=self._question)
+        elif seconds > deadline:
+            missing = [rank for rank in self._others if rank not in self._answered]
+            self._answered = None
+            found = f"{name_ranks(missing)} did not arrive" if missing else "all ranks are here, but no data came"
+            if self._deadlines.pop(0) == self.timeout:
+                raise CollectiveTimeout(f"{found} within the timeout of {self.timeout:g} s", missing)
+            waiting = f"rank {self.channel.rank} is still waiting in call #{self.finished() + 1}"
+            warnings.warn(f"distcomm: {waiting}: {found} within {deadline:g} s", RuntimeWarning, stacklevel=1)
+
+    def _check_leavers(self) -> None:
+        gone = {rank: note for rank, note in self.left.items() if note["finished"] <= self.finished()}
+        for rank, note in gone.items():
+            if note["missing"] is not None and self.channel.rank not in note["missing"]:
+                raise CollectiveTimeout(f"rank {rank} {note['reason']}", note["missing"])
+        if gone:
+            rank = min(gone, key=lambda rank: (gone[rank]["knock_on"], rank))
+            raise PeerError(f"rank {rank} {gone[rank]['reason']}")
+
+    def leave(self, reason: str, cause: BaseException | None, last: bool) -> None:
+        missing = cause.missing if isinstance(cause, CollectiveTimeout) else None
+        knock_on = isinstance(cause, PeerError)
+        self._tell(
+            self._others, finished=self.finished(), reason=reason[:500], missing=missing, knock_on=knock_on, last=last
+        )
+
+    def fall_silent(self) -> None:
+        self._tell(self._others, last=True)
+
+    def settled(self) -> bool:
+        """After this rank's last note: whether nothing more will arrive, so that the communicator can be freed."""
+        self.read_notes(discard_others=True)
+        return len(self.silent) == len(self._others) and not self._pending

@@ -1,0 +1,54 @@
+"""Runs stages that involve no other rank."""
+
+from distcomm import _native
+from distcomm.engines.streams import Handoff
+from distcomm.errors import located
+from distcomm.plan.compose import Stages, compose
+from distcomm.program import Binding, PlanCache, Program, Workspace
+from distcomm.tensors.trees import Tree, read_views
+
+_programs: PlanCache[Program] = PlanCache()
+_shortcuts = _programs.shortcuts
+_replay = _native.replay
+
+
+def call_name(stages: Stages) -> str:
+    return str(stages[0][0]) if len(stages) == 1 else f"Pipeline({', '.join(stage[0] for stage in stages)})"
+
+
+def run_local(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None) -> Tree:
+    tensors = _replay(_shortcuts, None, stages, x, out)
+    return out if tensors is None else finish_local(stages, x, out, tensors, workspace)
+
+
+def finish_local(
+    stages: Stages,
+    x: Tree,
+    out: Tree,
+    tensors: _native.Tensors,
+    workspace: Workspace | None,
+    handoff: Handoff | None = None,
+) -> Tree:
+    program, binding = bind_local(stages, x, out, tensors, workspace, handoff)
+    with program.placement.entered(handoff):
+        program.run(binding)
+    return program.finish(binding, workspace)
+
+
+def bind_local(
+    stages: Stages,
+    x: Tree,
+    out: Tree,
+    tensors: _native.Tensors,
+    workspace: Workspace | None,
+    handoff: Handoff | None = None,
+) -> tuple[Program, Binding]:
+    try:
+        program = _programs.get(tensors.signature)
+        if program is None:
+            program = Program(compose(stages, *read_views(tensors, x, out)), stages)
+            _programs.put(tensors.signature, program, program.weight, program.shortcut())
+        with program.placement.entered(handoff):
+            return program, program.bind(tensors, out, workspace)
+    except (ValueError, TypeError, MemoryError) as error:
+        raise located(error, call_name(stages)) from None

@@ -1,0 +1,227 @@
+#include "copy_table.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "instruction_set.h"
+
+namespace distcomm {
+namespace {
+
+constexpr Dim kOnce{1, 0, 0};
+constexpr int64_t kBandBlock = 32 << 10;  // bytes of the shared tensor that a band fills before it moves on
+constexpr int64_t kLongRow = 2048;        // rows this long use whole cache lines without a band's help
+
+bool is_word(int64_t bytes) { return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8; }
+
+// Sorts axes by the stride of the writes and merges neighbours. A plain copy's dense innermost axis becomes its row.
+int simplify(const Dim* dims, int ndim, Element from, Element to, Dim* simple, int64_t& row) {
+  int count = 0;
+  for (int axis = 0; axis < ndim; ++axis) {
+    if (dims[axis].extent == 1) continue;
+    int at = count++;
+    for (; at > 0 && std::abs(simple[at - 1].dst) < std::abs(dims[axis].dst); --at) simple[at] = simple[at - 1];
+    simple[at] = dims[axis];
+  }
+  int kept = 0;
+  for (int axis = 0; axis < count; ++axis) {
+    Dim dim = simple[axis];
+    if (kept && simple[kept - 1].src == dim.src * dim.extent && simple[kept - 1].dst == dim.dst * dim.extent)
+      dim.extent *= simple[--kept].extent;
+    simple[kept++] = dim;
+  }
+  row = to.size();
+  if (from == to && kept && simple[kept - 1].src == row && simple[kept - 1].dst == row) row *= simple[--kept].extent;
+  return kept;
+}
+
+void swap_bytes(char* data, int64_t count, Element element) {
+  int word = element.complex() ? element.size() / 2 : element.size();
+  for (char *at = data, *end = data + count * element.size(); at < end; at += word) std::reverse(at, at + word);
+}
+
+void convert_line(char* dst, const char* src, Element from, Element to, Dim line, bool streaming) {
+  constexpr int64_t kBlock = 512;
+  Fold* cast = from.unswapped() == to.unswapped() ? nullptr : loops.find_fold(Op::sum, from.number(), to.number());
+  if (!from.swapped() && !to.swapped() && line.src == from.size() && line.dst == to.size())
+    return cast(dst, &src, 1, line.extent, 1, streaming);
+  alignas(64) char before[kBlock * 16], after[kBlock * 16];
+  const char* source = before;
+  char* result = cast ? after : before;
+  for (int64_t at = 0; at < line.extent; at += kBlock) {
+    int64_t count = std::min(kBlock, line.extent - at);
+    loops.move_rows(before, src + at * line.src, from.size(), kOnce, {count, line.src, from.size()}, false);
+    if (from.swapped()) swap_bytes(before, count, from);
+    if (cast) cast(after, &source, 1, count, 1, false);
+    if (to.swapped()) swap_bytes(result, count, to);
+    loops.move_rows(dst + at * line.dst, result, to.size(), kOnce, {count, to.size(), line.dst}, false);
+  }
+}
+
+// The source is dense along `along` and the destination along `across`. The shorter of the two supplies the strands.
+void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool streaming) {
+  bool weaving = across.extent <= std::min<int64_t>(along.extent, kMaxStrands);
+  int64_t count = weaving ? across.extent : along.extent;
+  char *strands[kMaxStrands], *source = const_cast<char*>(src);
+  for (int64_t first = 0; first < count; first += kMaxStrands) {
+    int some = std::min<int64_t>(kMaxStrands, count - first);
+    for (int j = 0; j < some; ++j) strands[j] = weaving ? source + (first + j) * across.src : dst + (first + j) * along.dst;
+    if (weaving)
+      loops.weave(dst + first * size, along.dst, strands, some, along.extent, size, streaming);
+    else
+      loops.unweave(source + first * size, across.src, strands, some, across.extent, size, streaming);
+  }
+}
+
+void copy_simple(char* dst, const char* src, Element from, Element to, int64_t row, const Dim* dims, int ndim,
+                 bool streaming) {
+  if (!(from == to)) {
+    Dim line = ndim ? dims[ndim - 1] : kOnce;
+    return for_each_index(dims, std::max(ndim - 1, 0),
+                          [&](int64_t s, int64_t d) { convert_line(dst + d, src + s, from, to, line, streaming); });
+  }
+  if (ndim == 0) {
+    if (dst != src) loops.move_bytes(dst, src, row, streaming);
+    return;
+  }
+  Dim inner = dims[ndim - 1];
+  bool long_fill = inner.src == 0 && inner.extent >= 16;
+  if (is_word(row) && inner.dst == row && !long_fill)
+    for (int axis = 0; axis < ndim - 1; ++axis) {
+      if (dims[axis].src != row || dims[axis].extent * inner.extent < 64) continue;
+      Dim others[kMaxDims];
+      std::copy(dims + axis + 1, dims + ndim - 1, std::copy(dims, dims + axis, others));
+      return for_each_index(others, ndim - 2,
+                            [&](int64_t s, int64_t d) { transpose(dst + d, src + s, row, dims[axis], inner, streaming); });
+    }
+  Dim outer = ndim > 1 ? dims[ndim - 2] : kOnce;
+  for_each_index(dims, std::max(ndim - 2, 0),
+                 [&](int64_t s, int64_t d) { loops.move_rows(dst + d, src + s, row, outer, inner, streaming); });
+}
+
+// Null for an output that is skipped.
+char* locate(Addresses addresses, char* wire, int slot, int64_t offset) {
+  char* base = on_wire(slot) ? wire : addresses[slot];
+  return base ? base + offset : nullptr;
+}
+
+}  // namespace
+
+void copy_strided(char* dst, const char* src, Element from, Element to, const Dim* dims, int ndim, bool streaming) {
+  Dim simple[kMaxDims];
+  int64_t row;
+  ndim = simplify(dims, ndim, from, to, simple, row);
+  copy_simple(dst, src, from, to, row, simple, ndim, streaming);
+}
+
+CopyTable::CopyTable(std::vector<Run> runs) {
+  for (Run& run : runs) {
+    if (run.pieces.empty()) {
+      add(run, run.src_offset, run.dst_offset, run.dims.data(), run.dims.size());
+      continue;
+    }
+    int64_t row = run.to.size();
+    for (size_t axis = 1; axis < run.dims.size(); ++axis) row *= run.dims[axis].extent;
+    for (const Piece& piece : run.pieces) bytes_ += piece.extent * row;
+    pieced_.push_back(std::move(run));
+  }
+}
+
+void CopyTable::add(const Run& run, int64_t src_offset, int64_t dst_offset, const Dim* dims, int ndim) {
+  Dim simple[kMaxDims];
+  Box box{run.src, run.dst, src_offset, dst_offset, 0, run.from, run.to, (int)dims_.size(), 0};
+  box.ndim = simplify(dims, ndim, run.from, run.to, simple, box.row);
+  dims_.insert(dims_.end(), simple, simple + box.ndim);
+  int64_t bytes = box.row;
+  for (int axis = 0; axis < box.ndim; ++axis) bytes *= simple[axis].extent;
+  bytes_ += bytes;
+  join_band(box);
+  boxes_.push_back(box);
+}
+
+void CopyTable::clear() {
+  boxes_.clear();
+  dims_.clear();
+  bytes_ = 0;
+}
+
+// A box joins the band before it if it starts within the first step of that band's outermost axis.
+void CopyTable::join_band(Box& box) {
+  if (!boxes_.empty() && box.ndim && boxes_[band_start_].ndim && box.row < kLongRow) {
+    Box& first = boxes_[band_start_];
+    Dim mine = dims_[box.first_dim], theirs = dims_[first.first_dim];
+    bool in_dst = box.dst == first.dst && mine.dst == theirs.dst &&
+                  std::abs(box.dst_offset - first.dst_offset) < std::abs(mine.dst);
+    bool in_src = box.src == first.src && mine.src == theirs.src &&
+                  std::abs(box.src_offset - first.src_offset) < std::abs(mine.src);
+    if (mine.extent == theirs.extent && (first.band == 1 ? in_dst || in_src : first.shares_dst ? in_dst : in_src)) {
+      if (first.band++ == 1) first.shares_dst = in_dst;
+      return;
+    }
+  }
+  band_start_ = boxes_.size();
+}
+
+void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
+  for (size_t at = 0; at < boxes_.size(); at += boxes_[at].band) {
+    const Box& box = boxes_[at];
+    if (box.band > 1) {
+      if (!weave_band(&box, addresses, wire, streaming)) copy_band(&box, addresses, wire, streaming);
+    } else if (char* dst = locate(addresses, wire, box.dst, box.dst_offset)) {
+      copy_simple(dst, locate(addresses, wire, box.src, box.src_offset), box.from, box.to, box.row,
+                  dims_.data() + box.first_dim, box.ndim, streaming);
+    }
+  }
+  for (const Run& run : pieced_) {
+    if (!addresses[run.dst]) continue;
+    std::vector<Dim> dims = run.dims;
+    for (const Piece& piece : run.pieces) {
+      if (!piece.extent) continue;
+      dims[0].extent = piece.extent;
+      copy_strided(addresses[run.dst] + run.dst_offset + piece.dst, addresses[run.src] + run.src_offset + piece.src,
+                   run.from, run.to, dims.data(), dims.size(), false);
+    }
+  }
+}
+
+// Takes the boxes in turn over one block of the shared tensor, which so crosses main memory once.
+void CopyTable::copy_band(const Box* band, Addresses addresses, char* wire, bool) const {
+  Dim outer = dims_[band->first_dim], dims[kMaxDims];
+  int64_t step = std::max<int64_t>(16, kBandBlock / std::abs(band->shares_dst ? outer.dst : outer.src));
+  for (int64_t at = 0; at < outer.extent; at += step)
+    for (const Box* box = band; box < band + band->band; ++box) {
+      char* dst = locate(addresses, wire, box->dst, box->dst_offset);
+      if (!dst) continue;
+      std::copy_n(dims_.data() + box->first_dim, box->ndim, dims);
+      dims[0].extent = std::min(step, outer.extent - at);
+      copy_simple(dst + at * dims[0].dst, locate(addresses, wire, box->src, box->src_offset) + at * dims[0].src,
+                  box->from, box->to, box->row, dims, box->ndim, false);
+    }
+}
+
+// Handles a band in which every box is a dense strand that gives one word to each row of the shared tensor.
+bool CopyTable::weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const {
+  const bool weaving = band->shares_dst;
+  const int64_t size = band->row, start = weaving ? band->dst_offset : band->src_offset;
+  for (int j = 0; j < band->band; ++j) {
+    const Box& box = band[j];
+    Dim dim = dims_[box.first_dim];
+    if (box.ndim != 1 || box.row != size || !is_word(size) || !(box.from == box.to) ||
+        (weaving ? dim.src : dim.dst) != size || (weaving ? box.dst_offset : box.src_offset) != start + j * size)
+      return false;
+  }
+  Dim dim = dims_[band->first_dim];
+  char *woven = locate(addresses, wire, weaving ? band->dst : band->src, start), *strands[kMaxStrands];
+  for (int first = 0; woven && first < band->band; first += kMaxStrands) {
+    int some = std::min(kMaxStrands, band->band - first);
+    for (int j = 0; j < some; ++j) {
+      const Box& box = band[first + j];
+      strands[j] = locate(addresses, wire, weaving ? box.src : box.dst, weaving ? box.src_offset : box.dst_offset);
+    }
+    (weaving ? loops.weave : loops.unweave)(woven + first * size, weaving ? dim.dst : dim.src, strands, some, dim.extent,
+                                            size, streaming);
+  }
+  return true;
+}
+
+}  // namespace distcomm

@@ -1,0 +1,46 @@
+// The CPU's copy engine: picks a loop for each run, and walks interleaved runs together.
+#pragma once
+
+#include "run.h"
+
+namespace distcomm {
+
+class CopyTable {
+ public:
+  CopyTable() = default;
+  explicit CopyTable(std::vector<Run> runs);
+
+  // Adds the part of `run` that has these offsets and axes.
+  void add(const Run& run, int64_t src_offset, int64_t dst_offset, const Dim* dims, int ndim);
+  void clear();
+
+  // `wire` is the address of the slots that are on the wire.
+  void copy(Addresses addresses, char* wire, bool streaming) const;
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  // A run in the order of its writes, with its dense innermost axis taken as one row.
+  struct Box {
+    int src, dst;
+    int64_t src_offset, dst_offset, row;
+    Element from, to;
+    int first_dim, ndim;
+    int band = 1;  // this box and the next band - 1 interleave in one tensor
+    bool shares_dst = false;
+  };
+
+  void join_band(Box& box);
+  void copy_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
+  bool weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
+
+  std::vector<Box> boxes_;
+  std::vector<Dim> dims_;
+  std::vector<Run> pieced_;
+  size_t band_start_ = 0;
+  int64_t bytes_ = 0;
+};
+
+// Copies one strided box, casting or byte-swapping if the elements differ.
+void copy_strided(char* dst, const char* src, Element from, Element to, const Dim* dims, int ndim, bool streaming);
+
+}  // namespace distcomm

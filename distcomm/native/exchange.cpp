@@ -1,0 +1,189 @@
+#include "exchange.h"
+
+#include <algorithm>
+
+#include "instruction_set.h"
+
+namespace distcomm {
+namespace {
+
+constexpr int64_t kBounceBytes = 64 << 10;  // strided data passes through buffers of this size on its way to or from a fold
+
+struct Workspace {
+  std::vector<const char*> sources;
+  std::vector<char*> landings;  // where each numbered receive puts its bytes; null if straight in the output
+  std::vector<char> packed, folded;
+};
+
+}  // namespace
+
+Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, int64_t slot_bytes,
+                   std::vector<Batch> batches, uint64_t digest, int64_t output_bytes)
+    : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slot_bytes_(slot_bytes),
+      batches_(std::move(batches)), digest_(digest), streaming_(worth_streaming(output_bytes)) {
+  for (const Batch& batch : batches_) rounds_ += batch.rounds;
+}
+
+Exchange::Chunk Exchange::chunk(int64_t round, int lane) const {
+  if (round >= 0)
+    for (const Batch& batch : batches_) {
+      int64_t begin = round * batch.chunk;
+      if (round < batch.rounds) return {&batch, begin, std::clamp<int64_t>(batch.lengths[lane] - begin, 0, batch.chunk)};
+      round -= batch.rounds;
+    }
+  return {nullptr, 0, 0};
+}
+
+// One run of an exchange.
+class Exchange::Pass {
+ public:
+  Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, Workspace& workspace)
+      : exchange_(exchange), wire_(wire), addresses_(addresses), in_place_(in_place), workspace_(workspace),
+        streaming_(exchange.streaming_ && !in_place), first_tick_(wire.tick()) {
+    workspace.landings.resize(2 * exchange.receives_.size());
+  }
+
+  // Within one island the first chunk rides with the header: it is only packed, so a refusal leaves nothing to undo.
+  bool run(bool with_header) {
+    const int64_t ticks = exchange_.rounds_ + exchange_.stages_ - 1;
+    for (int64_t tick = 0; tick < ticks; ++tick) {
+      post_receives(tick);
+      if (tick > 0) wire_.await_mates();
+      if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
+      if (tick >= kBanks) wire_.await_sends_before(first_tick_ + tick - kBanks + 1);
+      for (const Step& step : exchange_.steps_)
+        if (step.slot >= 0) take(step, tick);
+      if (tick < ticks - 1) wire_.publish(exchange_.digest_);
+      for (const Step& step : exchange_.steps_)
+        if (step.slot < 0) take(step, tick);
+    }
+    wire_.await_sends_before(UINT64_MAX);
+    return true;
+  }
+
+ private:
+  size_t receive_number(size_t index, int64_t tick) const { return 2 * index + tick % 2; }
+
+  Stream::Cursor cursor(const std::optional<Stream>& stream, Chunk chunk, int form) const {
+    return {stream.value(), chunk.begin * chunk.batch->elements[form].size(), addresses_};
+  }
+
+  // The chunk's address in the caller's tensor, if MPI may use it there.
+  char* lend(const std::optional<Stream>& stream, Chunk chunk, int form) const {
+    if (in_place_) return nullptr;
+    Stream::Cursor at = cursor(stream, chunk, form);
+    return at.available() >= chunk.count * chunk.batch->elements[form].size() ? at.dense() : nullptr;
+  }
+
+  void post_receives(int64_t tick) {
+    for (size_t index = 0; index < exchange_.receives_.size(); ++index) {
+      const Receive& receive = exchange_.receives_[index];
+      Chunk chunk = exchange_.chunk(tick - receive.stage, receive.lane);
+      if (!chunk.count) continue;
+      char* lent = receive.only_kept ? lend(chunk.batch->outputs[receive.lane], chunk, receive.form) : nullptr;
+      char* landing = lent ? nullptr : wire_.inbox(tick) + index * exchange_.slot_bytes_;
+      workspace_.landings[receive_number(index, tick)] = landing;
+      wire_.receive(receive_number(index, tick), lent ? lent : landing,
+                    chunk.count * chunk.batch->elements[receive.form].size(), receive.peer, kDataTag);
+    }
+  }
+
+  void take(const Step& step, int64_t tick) {
+    const Chunk chunk = exchange_.chunk(tick - step.stage, step.lane);
+    if (!chunk.count) return;
+    std::vector<const char*>& sources = workspace_.sources;
+    sources.clear();
+    int input = -1;
+    for (const Source& source : step.sources) {
+      if (source.mate == kFromInput) {
+        input = sources.size();
+        sources.push_back(nullptr);
+      } else if (source.mate == kFromInbox) {
+        wire_.await_receive(receive_number(source.slot, tick - 1));
+        sources.push_back(workspace_.landings[receive_number(source.slot, tick - 1)]);
+        if (!sources.back()) return;
+      } else {
+        sources.push_back(wire_.bank(source.mate, first_tick_ + tick - 1) + source.slot * exchange_.slot_bytes_);
+      }
+    }
+    const bool folds = sources.size() > 1 || step.reads != step.writes;
+    char* slot = step.slot < 0 ? nullptr : wire_.own_bank(first_tick_ + tick) + step.slot * exchange_.slot_bytes_;
+    char* lent = slot && input >= 0 && !folds && !step.shared && !step.keep
+                     ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
+    if (!lent) compute(step, chunk, input, folds, slot);
+    for (int peer : step.remote)
+      wire_.send(lent ? lent : slot, chunk.count * chunk.batch->elements[step.writes].size(), peer, kDataTag);
+  }
+
+  // Walks the chunk in pieces that each lie within one segment of the input and one of the output.
+  void compute(const Step& step, Chunk chunk, int input, bool folds, char* slot) {
+    const Batch& batch = *chunk.batch;
+    const Element reads = batch.elements[step.reads], writes = batch.elements[step.writes];
+    Fold* fold = folds ? loops.find_fold(batch.op, reads.number(), writes.number()) : nullptr;
+    const int divisor = step.writes == kResultForm ? batch.divisor : 1;
+    const int in_shift = __builtin_ctz(reads.size()), out_shift = __builtin_ctz(writes.size());
+    std::vector<const char*>& sources = workspace_.sources;
+    Stream::Cursor from, to;
+    if (input >= 0) from = cursor(batch.inputs[step.lane], chunk, step.reads);
+    if (step.keep) to = cursor(batch.outputs[step.lane], chunk, step.writes);
+
+    for (int64_t left = chunk.count, count; left > 0; left -= count) {
+      count = left;
+      if (input >= 0) count = std::min(count, from.available() >> in_shift);
+      if (step.keep) count = std::min(count, to.available() >> out_shift);
+      char* target = step.keep ? to.dense() : nullptr;
+      char* result = slot ? slot : target;
+      char* own = input >= 0 ? from.dense() : nullptr;
+      const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
+      if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
+
+      if (input >= 0) {
+        if (!own) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, false);
+        sources[input] = own;
+        from.advance(count << in_shift);
+      }
+      if (bounce_out) result = bounce(workspace_.folded);
+      const bool streaming = streaming_ && result == target;
+      if (folds)
+        fold(result, sources.data(), sources.size(), count, divisor, streaming);
+      else if (!result)
+        result = const_cast<char*>(sources[0]);
+      else if (result != sources[0])
+        loops.move_bytes(result, sources[0], count << out_shift, streaming);
+
+      if (step.keep) {
+        if (!target)
+          to.transfer(result, count << out_shift, streaming_);
+        else if (target != result)
+          loops.move_bytes(target, result, count << out_shift, streaming_);
+        to.advance(count << out_shift);
+      }
+      if (slot) slot += count << out_shift;
+      for (const char*& source : sources) source += count << in_shift;
+    }
+  }
+
+  static char* bounce(std::vector<char>& buffer) {
+    buffer.resize(kBounceBytes);
+    return buffer.data();
+  }
+
+  const Exchange& exchange_;
+  Wire& wire_;
+  Addresses addresses_;
+  const bool in_place_;
+  Workspace& workspace_;
+  const bool streaming_;
+  const uint64_t first_tick_;
+};
+
+bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
+  const bool header_rides = wire.one_island() && rounds_ > 0;
+  if (!header_rides && !wire.agree(digest_)) return false;
+  if (!rounds_) return true;
+  thread_local Workspace workspace;
+  LoopScope scope(streaming_);
+  return Pass(*this, wire, addresses, in_place, workspace).run(header_rides);
+}
+
+}  // namespace distcomm

@@ -1,0 +1,78 @@
+#include "instruction_set.h"
+
+#include <stdexcept>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace distcomm {
+
+#define DECLARE_LOOPS(set)                                                              \
+  namespace set {                                                                       \
+  FindFold find_fold;                                                                   \
+  MoveBytes move_bytes;                                                                 \
+  MoveRows move_rows;                                                                   \
+  Weave weave;                                                                          \
+  Unweave unweave;                                                                      \
+  constexpr Loops all{#set, find_fold, move_bytes, move_rows, weave, unweave};          \
+  }
+
+DECLARE_LOOPS(portable)
+
+#ifdef __x86_64__
+DECLARE_LOOPS(avx2)
+
+static Loops best_loops() {
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx2") ? avx2::all : portable::all;  // every processor with AVX2 has F16C
+}
+constexpr uint64_t kUnusualModes = 0xe040;  // flush to zero, rounding direction, subnormals are zero
+static uint64_t read_control() { return _mm_getcsr(); }
+static void write_control(uint64_t control) { _mm_setcsr(control); }
+static void fence_streamed_stores() { _mm_sfence(); }
+
+#else
+
+static Loops best_loops() { return portable::all; }
+static void fence_streamed_stores() {}  // only the x86 loops stream
+#ifdef __aarch64__
+constexpr uint64_t kUnusualModes = 0x1c80000;  // flush to zero (both widths), rounding direction
+static uint64_t read_control() {
+  uint64_t control;
+  asm volatile("mrs %0, fpcr" : "=r"(control));
+  return control;
+}
+static void write_control(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control)); }
+#else
+constexpr uint64_t kUnusualModes = 0;
+static uint64_t read_control() { return 0; }
+static void write_control(uint64_t) {}
+#endif
+
+#endif
+
+Loops loops = best_loops();
+
+void use_instruction_set(const std::string& name) {
+  for (const Loops& usable : {best_loops(), portable::all})
+    if (name == usable.name) {
+      loops = usable;
+      return;
+    }
+  throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
+}
+
+// About one core's fair share of a last-level cache, with the input passing through it as well.
+bool worth_streaming(int64_t bytes) { return bytes > (12 << 20); }
+
+LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {
+  if (control_ & kUnusualModes) write_control(control_ & ~kUnusualModes);
+}
+
+LoopScope::~LoopScope() {
+  if (control_ & kUnusualModes) write_control(control_);
+  if (streaming_) fence_streamed_stores();
+}
+
+}  // namespace distcomm

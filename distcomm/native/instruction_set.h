@@ -1,0 +1,41 @@
+// The inner loops, and the choice among their builds.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "loops/loops.h"
+
+namespace distcomm {
+
+struct Loops {
+  const char* name;
+  FindFold* find_fold;
+  MoveBytes* move_bytes;
+  MoveRows* move_rows;
+  Weave* weave;
+  Unweave* unweave;
+};
+
+extern Loops loops;
+
+// Throws std::invalid_argument if this processor cannot run the named build.
+void use_instruction_set(const std::string& name);
+
+// Whether a result of this size is written past the cache, which it would only flush.
+bool worth_streaming(int64_t bytes);
+
+// Holds the processor in the state that the loops need, on this thread.
+// Subnormals are kept even if the program asked to flush them, and streamed stores are visible on leaving.
+class LoopScope {
+ public:
+  explicit LoopScope(bool streaming);
+  ~LoopScope();
+  LoopScope(const LoopScope&) = delete;
+
+ private:
+  bool streaming_;
+  uint64_t control_;
+};
+
+}  // namespace distcomm

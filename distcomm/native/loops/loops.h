@@ -1,0 +1,26 @@
+// Signatures of the inner loops. No pointer needs to be aligned. `streaming` asks for stores that bypass the cache.
+//
+// These files are compiled once per instruction set. They use no inline function of the standard library, since the
+// linker could keep its AVX2 copy for everyone.
+#pragma once
+
+#include "../element.h"
+
+namespace distcomm {
+
+// dst[i] = (srcs[0][i] op srcs[1][i] op ...) / divisor, left to right, rounded once. dst may be one of srcs.
+// With one source this is a cast.
+using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming);
+using FindFold = Fold*(Op op, Number from, Number to);
+
+using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming);
+
+// Copies outer.extent x inner.extent rows of `bytes` each.
+using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming);
+
+// Element i of dense strand j goes to, or comes from, woven + i * pitch + j * size. The size is 1, 2, 4 or 8.
+constexpr int kMaxStrands = 64;
+using Weave = void(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming);
+using Unweave = Weave;
+
+}  // namespace distcomm

@@ -1,0 +1,60 @@
+// Vectors in the compiler's portable notation, which it maps to SSE2, AVX2 or NEON.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+namespace distcomm::INSTRUCTION_SET {
+
+#ifdef __AVX2__
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+constexpr int kLine = 64;
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::type;
+
+template <class T>
+ALWAYS_INLINE T load(const char* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+ALWAYS_INLINE void store(char* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
+
+// `to` is aligned to the vector's size.
+template <class V>
+ALWAYS_INLINE void stream(char* to, V value) {
+#ifdef __AVX2__
+  if constexpr (sizeof value == 32) return _mm256_stream_si256((__m256i*)to, (__m256i)value);
+#endif
+#ifdef __x86_64__
+  if constexpr (sizeof value == 16) return _mm_stream_si128((__m128i*)to, (__m128i)value);
+#endif
+  store(to, value);
+}
+
+// Prefetching never faults, so `ahead` may point past the end of the data.
+ALWAYS_INLINE void prefetch(const char* from, int64_t ahead) { __builtin_prefetch((const char*)((uintptr_t)from + ahead)); }
+
+ALWAYS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+ALWAYS_INLINE int64_t bytes_to_line(const char* at) { return -(uintptr_t)at % kLine; }
+
+}  // namespace distcomm::INSTRUCTION_SET

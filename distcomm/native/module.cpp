@@ -1,0 +1,223 @@
+// The bindings. distcomm/_native.pyi describes them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "exchange.h"
+#include "instruction_set.h"
+#include "overlap.h"
+#include "sum_table.h"
+
+using namespace distcomm;
+using namespace nb::literals;
+
+namespace {
+
+constexpr int64_t kWorthReleasingGil = 64 << 10;
+
+using Triples = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig>;
+
+// Plans arrive as named tuples, and are read by the names of their fields.
+template <class T>
+T field(nb::handle record, const char* name) {
+  return nb::cast<T>(record.attr(name));
+}
+
+template <class Read>
+auto each(nb::handle records, Read read) {
+  std::vector<decltype(read(records))> all;
+  for (nb::handle record : records) all.push_back(read(record));
+  return all;
+}
+
+Dim read_dim(nb::handle record) {
+  auto dim = nb::cast<std::array<int64_t, 3>>(record);
+  return {dim[0], dim[1], dim[2]};
+}
+
+// There is a run for every tensor, so these are read by position, which is quicker.
+Run read_run(nb::handle record) {
+  auto number = [&](size_t at) { return nb::cast<int64_t>(record[at]); };
+  Run run{(int)number(0), (int)number(1), number(2), number(3), {number(4)}, {number(5)}, each(record[6], read_dim), {}};
+  if (!record[7].is_none()) {
+    auto pieces = nb::cast<Triples>(record[7]);
+    run.pieces.assign((const Piece*)pieces.data(), (const Piece*)pieces.data() + pieces.shape(0));
+  }
+  return run;
+}
+
+Step read_step(nb::handle step) {
+  auto read_source = [](nb::handle source) { return Source{nb::cast<int>(source[0]), nb::cast<int>(source[1])}; };
+  return {field<int>(step, "stage"), field<int>(step, "lane"), each(step.attr("sources"), read_source),
+          field<int>(step, "reads"), field<int>(step, "writes"), field<bool>(step, "keep"), field<int>(step, "slot"),
+          field<bool>(step, "shared"), field<std::vector<int>>(step, "remote")};
+}
+
+Receive read_receive(nb::handle receive) {
+  return {field<int>(receive, "stage"), field<int>(receive, "lane"), field<int>(receive, "peer"),
+          field<int>(receive, "form"), field<bool>(receive, "only_kept")};
+}
+
+Batch read_batch(nb::handle batch, const std::shared_ptr<const Parts>& parts) {
+  auto read_stream = [&](nb::handle record) -> std::optional<Stream> {
+    if (record.is_none()) return {};
+    auto windows = nb::cast<Triples>(record);
+    return Stream(parts, (const Window*)windows.data(), windows.shape(0));
+  };
+  auto elements = field<std::array<int64_t, 3>>(batch, "elements");
+  return {{{{elements[0]}, {elements[1]}, {elements[2]}}}, (Op)field<int>(batch, "op"), field<int>(batch, "divisor"),
+          field<int64_t>(batch, "chunk"), field<int64_t>(batch, "rounds"), field<std::vector<int64_t>>(batch, "lengths"),
+          each(batch.attr("inputs"), read_stream), each(batch.attr("outputs"), read_stream)};
+}
+
+void copy(const CopyTable& table, const Tensors& tensors) {
+  std::optional<nb::gil_scoped_release> released;
+  if (table.bytes() >= kWorthReleasingGil) released.emplace();
+  const bool streaming = worth_streaming(table.bytes());
+  LoopScope scope(streaming);
+  table.copy(tensors.addresses.data(), nullptr, streaming);
+}
+
+// Runs `body` as the one thread inside the wire, without the GIL.
+template <class Body>
+bool enter(Wire& wire, Body body) {
+  struct Leave {
+    Wire& wire;
+    ~Leave() { wire.running = false; }
+  } leave{wire};
+  wire.running = true;
+  nb::gil_scoped_release released;
+  try {
+    return body();
+  } catch (...) {
+    wire.abandon_messages();
+    ++wire.claims;  // for good: the ranks are out of step
+    throw;
+  }
+}
+
+bool exchange(const Exchange& exchange, Wire& wire, const Tensors& tensors) {
+  return enter(wire, [&] { return exchange.run(wire, tensors.addresses.data(), tensors.in_place); });
+}
+
+// A whole plan that is one compiled call, on host memory.
+struct Shortcut {
+  std::shared_ptr<OverlapCheck> check;
+  std::shared_ptr<CopyTable> table;
+  std::shared_ptr<Exchange> exchange;
+
+  bool run(Wire* wire, Tensors& tensors) const {
+    if (table) return copy(*table, tensors), true;
+    if (wire->claims || wire->running) return false;
+    tensors.refused = !::exchange(*exchange, *wire, tensors);
+    wire->finished += !tensors.refused;
+    return !tensors.refused;
+  }
+};
+
+nb::object replay(nb::dict shortcuts, Wire* wire, nb::handle arguments, nb::handle inputs, nb::handle outputs) {
+  Tensors tensors(arguments, inputs, outputs);
+  if (PyObject* found = PyDict_GetItem(shortcuts.ptr(), tensors.signature.bytes().ptr())) {
+    nb::object held = nb::borrow(found);
+    const Shortcut& shortcut = *nb::inst_ptr<Shortcut>(held);
+    if (shortcut.check->suspects(tensors).empty() && shortcut.run(wire, tensors)) return nb::none();
+  }
+  return nb::cast(std::move(tensors));
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // plans are cached until the process ends
+  nb::exception<MpiFailure>(m, "MpiFailure");
+  m.attr("CONTROL_BYTES") = kControlBytes;
+  m.attr("BANKS") = kBanks;
+
+  m.def("instruction_set", [] { return loops.name; });
+  m.def("use_instruction_set", use_instruction_set);
+  m.def("know_basics", know_basics);
+  m.def("know_cupy", know_cupy);
+  m.def("know_torch", know_torch);
+  m.def("replay", replay, "shortcuts"_a, "wire"_a.none(), "arguments"_a, "inputs"_a.none(), "outputs"_a.none());
+
+  nb::class_<Tensors>(m, "Tensors")
+      .def(nb::init<nb::handle, nb::handle, nb::handle>(), "arguments"_a.none(), "inputs"_a.none(), "outputs"_a.none())
+      .def("append", &Tensors::append)
+      .def("copy", [](const Tensors& self) { return self; })
+      .def("arrays", [](const Tensors& self) { return self.arrays; })
+      .def("array", [](const Tensors& self, size_t slot) { return self.arrays.at(slot); })
+      .def("address", [](const Tensors& self, size_t slot) { return (uintptr_t)self.addresses.at(slot); })
+      .def("addresses", [](const Tensors& self) { return nb::bytes(self.addresses.data(), self.addresses.size() * sizeof(char*)); })
+      .def("move", [](Tensors& self, size_t slot, uintptr_t address) { self.addresses.at(slot) = (char*)address; })
+      .def_prop_ro("signature", [](const Tensors& self) { return self.signature.bytes(); })
+      .def_prop_ro("placement", [](const Tensors& self) { return self.placement().bytes(); })
+      .def_ro("complete", &Tensors::complete)
+      .def_ro("failure", &Tensors::failure)
+      .def_ro("movable", &Tensors::movable)
+      .def_ro("cupy_device", &Tensors::cupy_device)
+      .def_ro("torch_device", &Tensors::torch_device)
+      .def_rw("refused", &Tensors::refused);
+
+  nb::class_<OverlapCheck>(m, "OverlapCheck")
+      .def("__init__", [](OverlapCheck* self, nb::handle aliases) {
+        new (self) OverlapCheck(each(aliases, [](nb::handle alias) {
+          return alias.is_none() ? Alias{} : Alias{nb::cast<int>(alias[0]), nb::cast<int64_t>(alias[1])};
+        }));
+      })
+      .def("suspects", &OverlapCheck::suspects);
+
+  nb::class_<CopyTable>(m, "CopyTable")
+      .def("__init__", [](CopyTable* self, nb::handle runs) { new (self) CopyTable(each(runs, read_run)); })
+      .def("run", copy);
+
+  nb::class_<SumTable>(m, "SumTable")
+      .def("__init__", [](SumTable* self, nb::handle run, nb::handle copies, int64_t partial) {
+        new (self) SumTable{read_run(run), each(copies, read_dim), {partial}};
+      })
+      .def("run", [](const SumTable& self, const Tensors& tensors) {
+        nb::gil_scoped_release released;
+        LoopScope scope(false);
+        self.sum(tensors.addresses.data());
+      });
+
+  nb::class_<Wire>(m, "Wire")
+      .def("__init__", [](Wire* self, nb::handle layout, nb::handle api, nb::object watch) {
+        auto address = [&](const char* name) { return field<uintptr_t>(api, name); };
+        new (self) Wire(
+            {field<int>(layout, "rank"), field<int>(layout, "mate"), field<int>(layout, "mates"),
+             field<std::vector<int>>(layout, "leaders"), field<int>(layout, "island"), field<uintptr_t>(layout, "shared"),
+             field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<bool>(layout, "crowded")},
+            {address("isend"), address("irecv"), address("test"), address("iprobe"), address("cancel"),
+             address("request_free"), address("comm"), address("byte"), field<bool>(api, "pointer_handles")},
+            [watch](uint64_t number, double seconds) {
+              nb::gil_scoped_acquire held;
+              watch(number, seconds);
+            });
+      })
+      .def("agree", [](Wire& self, uint64_t digest) { return enter(self, [&] { return self.agree(digest); }); })
+      .def_rw("finished", &Wire::finished)
+      .def_ro("waited", &Wire::waited)
+      .def_ro("running", &Wire::running)
+      .def_rw("background", &Wire::background)
+      .def_rw("claims", &Wire::claims);
+
+  nb::class_<Exchange>(m, "Exchange")
+      .def("__init__", [](Exchange* self, nb::handle route, int64_t slot_bytes, nb::handle parts, nb::handle batches,
+                          uint64_t digest, int64_t output_bytes) {
+        auto shared = std::make_shared<const Parts>(each(parts, [](nb::handle runs) { return Part(each(runs, read_run)); }));
+        new (self) Exchange(each(route.attr("steps"), read_step), each(route.attr("receives"), read_receive),
+                            field<int>(route, "stages"), slot_bytes,
+                            each(batches, [&](nb::handle batch) { return read_batch(batch, shared); }), digest, output_bytes);
+      })
+      .def("run", exchange);
+
+  nb::class_<Shortcut>(m, "Shortcut")
+      .def(nb::init<std::shared_ptr<OverlapCheck>, std::shared_ptr<CopyTable>, std::shared_ptr<Exchange>>(), "check"_a,
+           "table"_a.none(), "exchange"_a.none())
+      .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a);
+}

@@ -1,0 +1,53 @@
+// The rows of a plan, as distcomm/plan/runs.py writes them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "element.h"
+
+namespace distcomm {
+
+// Base addresses of a call's tensors, by slot. A null output is tied to another one and is skipped.
+using Addresses = char* const*;
+
+// A negative slot is not in memory: it stands for whichever chunk is being packed or unpacked.
+inline bool on_wire(int slot) { return slot < 0; }
+
+// No tensor has more axes than this once axes of extent 1 are dropped, since its size fits 63 bits.
+constexpr int kMaxDims = 64;
+
+// A stretch of a run's outermost axis with offsets of its own: one sequence of a ragged batch.
+struct Piece {
+  int64_t extent, src, dst;
+};
+
+struct Run {
+  int src, dst;  // slots
+  int64_t src_offset, dst_offset;
+  Element from, to;
+  std::vector<Dim> dims;  // outermost first
+  std::vector<Piece> pieces;
+};
+
+// Calls visit(src offset, dst offset) at every index of the given axes, in row-major order.
+template <class Visit>
+void for_each_index(const Dim* dims, int ndim, Visit visit) {
+  int64_t index[kMaxDims], src = 0, dst = 0;
+  for (int axis = 0; axis < ndim; ++axis) index[axis] = 0;
+  for (;;) {
+    visit(src, dst);
+    int axis = ndim - 1;
+    for (; axis >= 0 && ++index[axis] == dims[axis].extent; --axis) {
+      src -= (dims[axis].extent - 1) * dims[axis].src;
+      dst -= (dims[axis].extent - 1) * dims[axis].dst;
+      index[axis] = 0;
+    }
+    if (axis < 0) return;
+    src += dims[axis].src;
+    dst += dims[axis].dst;
+  }
+}
+
+}  // namespace distcomm

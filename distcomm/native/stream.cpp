@@ -1,0 +1,111 @@
+#include "stream.h"
+
+#include <algorithm>
+
+namespace distcomm {
+namespace {
+
+bool packs(const Run& run) { return on_wire(run.dst); }
+int64_t wire_offset(const Run& run) { return packs(run) ? run.dst_offset : run.src_offset; }
+int64_t wire_stride(const Run& run, Dim dim) { return packs(run) ? dim.dst : dim.src; }
+
+// Wire bytes from the first to the end of the last element, over the axes from `axis` inwards.
+int64_t wire_span(const Run& run, size_t axis) {
+  int64_t span = (packs(run) ? run.to : run.from).size();
+  for (; axis < run.dims.size(); ++axis) span += (run.dims[axis].extent - 1) * wire_stride(run, run.dims[axis]);
+  return span;
+}
+
+bool is_dense(const Run& run) {
+  int size = run.to.size();
+  return run.from == run.to && (run.dims.empty() || (run.dims.size() == 1 && run.dims[0].src == size && run.dims[0].dst == size));
+}
+
+// Adds the elements whose wire offsets lie in [0, bytes): a partial first row, whole rows, and a partial last row.
+void clip(const Run& run, size_t axis, int64_t src, int64_t dst, int64_t bytes, CopyTable& table) {
+  const int64_t start = packs(run) ? dst : src, end = start + wire_span(run, axis);
+  if (start >= bytes || end <= 0) return;
+  const int ndim = run.dims.size() - axis;
+  if (start >= 0 && end <= bytes) return table.add(run, src, dst, run.dims.data() + axis, ndim);
+  const Dim dim = run.dims[axis];
+  const int64_t stride = wire_stride(run, dim), row = wire_span(run, axis + 1);
+  const int64_t first = start >= 0 ? 0 : (stride - 1 - start) / stride;
+  const int64_t last = bytes - start < row ? 0 : std::min(dim.extent, (bytes - start - row) / stride + 1);
+  auto partial = [&](int64_t index) { clip(run, axis + 1, src + index * dim.src, dst + index * dim.dst, bytes, table); };
+  if (first > 0) partial(first - 1);
+  if (first < last) {
+    Dim whole[kMaxDims];
+    std::copy_n(run.dims.data() + axis, ndim, whole);
+    whole[0].extent = last - first;
+    table.add(run, src + first * dim.src, dst + first * dim.dst, whole, ndim);
+  }
+  if (last >= first && last < dim.extent) partial(last);
+}
+
+}  // namespace
+
+Part::Part(std::vector<Run> runs) : runs_(std::move(runs)) {
+  std::stable_sort(runs_.begin(), runs_.end(), [](auto& a, auto& b) { return wire_offset(a) < wire_offset(b); });
+  int64_t reach = 0;
+  for (const Run& run : runs_) {
+    dense_ = dense_ && is_dense(run) && wire_offset(run) == reach;
+    reach_.push_back(reach = std::max(reach, wire_offset(run) + wire_span(run, 0)));
+  }
+}
+
+size_t Part::first_reaching(int64_t begin) const {
+  return std::upper_bound(reach_.begin(), reach_.end(), begin) - reach_.begin();
+}
+
+void Part::window(int64_t begin, int64_t end, CopyTable& table) const {
+  for (size_t at = first_reaching(begin); at < runs_.size() && wire_offset(runs_[at]) < end; ++at) {
+    const Run& run = runs_[at];
+    clip(run, 0, run.src_offset - (packs(run) ? 0 : begin), run.dst_offset - (packs(run) ? begin : 0), end - begin, table);
+  }
+}
+
+Stream::Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t count) : parts_(std::move(parts)) {
+  int64_t position = 0;
+  for (const Window* window = windows; window < windows + count; position += window->end - window->begin, ++window) {
+    if (window->begin == window->end) continue;
+    const Part& part = parts_->at(window->part);
+    if (!part.dense_) {
+      segments_.push_back({position, window->end - window->begin, window->begin, 0, &part});
+      continue;
+    }
+    size_t at = part.first_reaching(window->begin);
+    for (int64_t begin = window->begin; begin < window->end; begin = part.reach_[at++]) {
+      const Run& run = part.runs_.at(at);
+      int64_t offset = (packs(run) ? run.src_offset : run.dst_offset) + begin - wire_offset(run);
+      segments_.push_back({position + begin - window->begin, std::min(window->end, part.reach_[at]) - begin, offset,
+                           packs(run) ? run.src : run.dst, nullptr});
+    }
+  }
+}
+
+Stream::Cursor::Cursor(const Stream& stream, int64_t position, Addresses addresses)
+    : position_(position), addresses_(addresses) {
+  auto starts_later = [](int64_t position, const Segment& segment) { return position < segment.position; };
+  segment_ = &std::upper_bound(stream.segments_.begin(), stream.segments_.end(), position, starts_later)[-1];
+}
+
+char* Stream::Cursor::dense() const {
+  if (segment_->part || !addresses_[segment_->slot]) return nullptr;
+  return addresses_[segment_->slot] + segment_->offset + (position_ - segment_->position);
+}
+
+void Stream::Cursor::transfer(char* buffer, int64_t bytes, bool streaming) const {
+  if (!segment_->part) return;  // a skipped output
+  thread_local CopyTable table;
+  table.clear();
+  int64_t begin = segment_->offset + position_ - segment_->position;
+  segment_->part->window(begin, begin + bytes, table);
+  table.copy(addresses_, buffer, streaming);
+}
+
+void Stream::Cursor::advance(int64_t bytes) {
+  position_ += bytes;
+  if (!available()) ++segment_;
+}
+
+}  // namespace distcomm

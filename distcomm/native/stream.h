@@ -1,0 +1,65 @@
+// A stream is the bytes of one lane in wire order, wherever they lie in memory. It is packed and unpacked by windows.
+#pragma once
+
+#include <memory>
+
+#include "copy_table.h"
+
+namespace distcomm {
+
+// The runs that link one dense wire tensor with memory.
+class Part {
+ public:
+  explicit Part(std::vector<Run> runs);
+
+  // Adds to `table` the copies for bytes [begin, end) of the wire tensor, with the wire's address standing for `begin`.
+  void window(int64_t begin, int64_t end, CopyTable& table) const;
+
+ private:
+  friend class Stream;
+  size_t first_reaching(int64_t begin) const;
+
+  std::vector<Run> runs_;       // by wire offset, their axes by falling wire stride
+  std::vector<int64_t> reach_;  // the furthest wire byte of any run up to this one
+  bool dense_ = true;           // each run is a plain dense copy
+};
+
+using Parts = std::vector<Part>;
+
+// Bytes [begin, end) of a part.
+struct Window {
+  int64_t part, begin, end;
+};
+
+class Stream {
+ public:
+  Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t count);
+
+  // Walks a stream one segment at a time: a segment lies densely in one tensor, or needs its part's runs.
+  class Cursor {
+   public:
+    Cursor() = default;
+    Cursor(const Stream& stream, int64_t position, Addresses addresses);
+    int64_t available() const { return segment_->position + segment_->bytes - position_; }
+    char* dense() const;  // null unless the next available() bytes lie densely in memory
+    void transfer(char* buffer, int64_t bytes, bool streaming) const;  // packs or unpacks when dense() is null
+    void advance(int64_t bytes);
+
+   private:
+    friend class Stream;
+    struct Segment {
+      int64_t position, bytes, offset;  // the offset is into the part if there is one, else into the tensor
+      int slot;
+      const Part* part;
+    };
+    const Segment* segment_ = nullptr;
+    int64_t position_ = 0;
+    Addresses addresses_ = nullptr;
+  };
+
+ private:
+  std::shared_ptr<const Parts> parts_;
+  std::vector<Cursor::Segment> segments_;
+};
+
+}  // namespace distcomm

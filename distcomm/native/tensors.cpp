@@ -1,0 +1,282 @@
+#include "tensors.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define NO_IMPORT_ARRAY  // only the layout of arrays is used
+#include <numpy/ndarraytypes.h>
+
+#include <cstring>
+
+namespace distcomm {
+namespace {
+
+// The parts of DLPack's C exchange interface that are used.
+struct DLTensor {
+  char* data;
+  int32_t device_type, device_id, ndim;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+struct DLPackExchange {
+  uint32_t major, minor;
+  void *previous, *allocate, *export_managed, *import_managed;
+  int (*view)(void* object, DLTensor* out);
+};
+constexpr int kDLCuda = 2, kDLComplex = 5;
+
+// An attribute or method of a type, looked up once.
+struct Member {
+  PyObject* descriptor = nullptr;
+
+  Member() = default;
+  Member(nb::handle type, const char* name) : descriptor(nb::getattr(type, name).release().ptr()) {}
+  nb::object get(PyObject* object) const { return checked(Py_TYPE(descriptor)->tp_descr_get(descriptor, object, nullptr)); }
+  nb::object call(PyObject* object) const { return checked(PyObject_CallOneArg(descriptor, object)); }
+
+  static nb::object checked(PyObject* result) {
+    if (!result) throw nb::python_error();
+    return nb::steal(result);
+  }
+};
+
+// These references are never dropped: they must outlive every call, at exit too.
+struct {
+  PyTypeObject *ndarray, *ragged, *cupy, *torch, *parameter;
+  PyObject *adapt, *is_grad_enabled;
+  int max_depth;
+  const DLPackExchange* torch_exchange;
+  Member requires_grad, is_neg, is_conj;
+  Member data, pointer, device, dtype, shape, strides, contiguous;
+} known;
+
+PyTypeObject* keep_type(nb::handle type) { return (PyTypeObject*)type.inc_ref().ptr(); }
+
+enum Mark : uint64_t { kNone = 1ull << 60, kInt, kText, kBytes, kSequence, kDict, kObject, kRagged, kNumPy, kCuPy, kTorch };
+
+struct Stop {};
+
+}  // namespace
+
+void Hash::add(const void* data, size_t bytes) {
+  add(bytes);
+  for (size_t at = 0; at < bytes; at += 8) {
+    uint64_t word = 0;
+    bytes - at >= 8 ? memcpy(&word, (const char*)data + at, 8) : memcpy(&word, (const char*)data + at, bytes - at);
+    add(word);
+  }
+}
+
+void know_basics(nb::handle ndarray, nb::handle ragged, nb::handle adapt, int max_depth) {
+  known.ndarray = keep_type(ndarray);
+  known.ragged = keep_type(ragged);
+  known.adapt = adapt.inc_ref().ptr();
+  known.max_depth = max_depth;
+}
+
+void know_cupy(nb::handle ndarray) {
+  nb::object pointer = nb::module_::import_("cupy.cuda").attr("MemoryPointer");
+  known.data = {ndarray, "data"}, known.dtype = {ndarray, "dtype"}, known.shape = {ndarray, "shape"};
+  known.strides = {ndarray, "strides"}, known.contiguous = {ndarray, "_c_contiguous"};
+  known.pointer = {pointer, "ptr"}, known.device = {pointer, "device_id"};
+  known.cupy = keep_type(ndarray);
+}
+
+void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enabled) {
+  nb::object capsule = tensor.attr("__dlpack_c_exchange_api__");
+  known.torch_exchange = (const DLPackExchange*)PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api");
+  if (!known.torch_exchange) throw nb::python_error();
+  known.requires_grad = {tensor, "requires_grad"}, known.is_neg = {tensor, "is_neg"}, known.is_conj = {tensor, "is_conj"};
+  known.is_grad_enabled = is_grad_enabled.inc_ref().ptr();
+  known.torch = keep_type(tensor);
+  known.parameter = keep_type(parameter);
+}
+
+class Reader {
+ public:
+  explicit Reader(Tensors& tensors) : tensors_(tensors), hash_(tensors.signature) {}
+  Hash hash() const { return hash_; }
+  bool writing = false;
+
+  // Arguments and dict keys go by value. Others, such as dtypes, go by identity, which the plan keeps alive.
+  void value(PyObject* object, int depth) {
+    if (PyUnicode_CheckExact(object) && PyUnicode_IS_ASCII(object)) {
+      hash_.add(kText), hash_.add(PyUnicode_DATA(object), PyUnicode_GET_LENGTH(object));
+    } else if (object == Py_None || PyBool_Check(object)) {
+      hash_.add(kObject), hash_.add((uintptr_t)object);
+    } else if (PyTuple_Check(object) || PyList_Check(object)) {
+      items(object, depth, &Reader::value);
+    } else if (int overflow; PyLong_CheckExact(object) && (number_ = PyLong_AsLongLongAndOverflow(object, &overflow), !overflow)) {
+      hash_.add(kInt), hash_.add(number_);
+    } else if (PyBytes_CheckExact(object)) {
+      hash_.add(kBytes), hash_.add(PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object));
+    } else if (PyUnicode_CheckExact(object)) {
+      hash_.add(kText + PyUnicode_KIND(object) * 256);
+      hash_.add(PyUnicode_DATA(object), PyUnicode_GET_LENGTH(object) * PyUnicode_KIND(object));
+    } else if (Py_TYPE(object) == known.ragged) {
+      offsets(object);
+    } else if (!PyType_Check(object) && nb::hasattr(object, "tolist") && depth < known.max_depth) {
+      value(nb::handle(object).attr("tolist")().ptr(), depth + 1);
+    } else {
+      hash_.add(kObject), hash_.add((uintptr_t)object);
+    }
+  }
+
+  void tree(PyObject* object, int depth) {
+    if (tensor(object, false)) return;
+    if (object == Py_None) return hash_.add(kNone);
+    if (PyList_Check(object) || PyTuple_Check(object)) return items(object, depth, &Reader::tree);
+    if (PyDict_Check(object)) return entries(object, depth);
+    if (Py_TYPE(object) == known.ragged) {
+      offsets(object);
+      return tree(nb::getattr(object, "_values").ptr(), depth);
+    }
+    hash_.add((uintptr_t)Py_TYPE(object));
+    nb::object stand_in = nb::handle(known.adapt)(nb::handle(object), writing);
+    tensors_.movable = true;
+    if (!tensor(stand_in.ptr(), true)) throw nb::type_error("its memory cannot be read");
+  }
+
+ private:
+  void open(Mark mark, PyObject* container, Py_ssize_t size, int depth) {
+    if (depth >= known.max_depth) throw Stop{};
+    hash_.add(mark + (size << 8)), hash_.add((uintptr_t)Py_TYPE(container));
+  }
+
+  void items(PyObject* sequence, int depth, void (Reader::*read)(PyObject*, int)) {
+    open(kSequence, sequence, Py_SIZE(sequence), depth);
+    for (Py_ssize_t at = 0; at < Py_SIZE(sequence); ++at)
+      (this->*read)(nb::borrow(PySequence_Fast_GET_ITEM(sequence, at)).ptr(), depth + 1);
+  }
+
+  void entries(PyObject* dict, int depth) {
+    open(kDict, dict, PyDict_GET_SIZE(dict), depth);
+    // An OrderedDict keeps its order apart from the dict that it derives from.
+    nb::object plain = PyDict_CheckExact(dict) ? nb::borrow(dict) : nb::handle((PyObject*)&PyDict_Type)(nb::handle(dict).attr("items")());
+    PyObject *key, *item;
+    for (Py_ssize_t at = 0; PyDict_Next(plain.ptr(), &at, &key, &item);) {
+      value(key, depth);
+      tree(nb::borrow(item).ptr(), depth + 1);
+    }
+  }
+
+  void offsets(PyObject* ragged) {
+    nb::object held = nb::getattr(ragged, "_offsets");
+    auto* array = (PyArrayObject*)held.ptr();
+    hash_.add(kRagged), hash_.add(PyArray_DATA(array), PyArray_DIM(array, 0) * sizeof(int64_t));
+  }
+
+  // Subclasses and special tensors are taken only once Python has vetted them.
+  bool tensor(PyObject* object, bool vetted) {
+    PyTypeObject* type = Py_TYPE(object);
+    auto is = [&](PyTypeObject* base) { return type == base || (vetted && base && PyType_IsSubtype(type, base)); };
+    if (is(known.ndarray)) return numpy(object), true;
+    if (is(known.cupy)) return cupy(object), true;
+    return (is(known.torch) || type == known.parameter) && torch(object, vetted);
+  }
+
+  void numpy(PyObject* object) {
+    auto* array = (PyArrayObject*)object;
+    PyArray_Descr* dtype = PyArray_DESCR(array);
+    bool read_only = writing && !(PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE);
+    hash_.add(kNumPy + ((uint64_t)dtype->type_num << 32 | dtype->byteorder << 24 | read_only << 16 | PyArray_NDIM(array) << 8));
+    add(object, PyArray_BYTES(array), dtype->elsize, PyArray_NDIM(array), PyArray_DIMS(array), PyArray_STRIDES(array), 1);
+  }
+
+  void cupy(PyObject* object) {
+    int64_t shape[kMaxDims], strides[kMaxDims];
+    auto read_tuple = [](nb::object tuple, int64_t* values) {
+      int ndim = std::min<int>(kMaxDims, PyTuple_GET_SIZE(tuple.ptr()));
+      for (int axis = 0; axis < ndim; ++axis) values[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), axis));
+      return ndim;
+    };
+    nb::object data = known.data.get(object), held = known.dtype.get(object);
+    auto* dtype = (PyArray_Descr*)held.ptr();
+    int ndim = read_tuple(known.shape.get(object), shape);
+    if (known.contiguous.get(object).is(Py_True))
+      for (int64_t axis = ndim - 1, stride = dtype->elsize; axis >= 0; stride *= shape[axis--]) strides[axis] = stride;
+    else
+      read_tuple(known.strides.get(object), strides);
+    uint64_t device = PyLong_AsLong(known.device.get(data.ptr()).ptr()) & 0xff;
+    tensors_.cupy_device = device;
+    hash_.add(kCuPy + ((uint64_t)dtype->type_num << 32 | dtype->byteorder << 24 | device << 16 | ndim << 8));
+    add(object, (char*)PyLong_AsVoidPtr(known.pointer.get(data.ptr()).ptr()), dtype->elsize, ndim, shape, strides, 1);
+  }
+
+  bool torch(PyObject* object, bool vetted) {
+    DLTensor view;
+    if (known.torch_exchange->view(object, &view)) {
+      if (vetted) throw nb::python_error();
+      return PyErr_Clear(), false;
+    }
+    // DLPack drops the lazy negation and conjugation, so those tensors are resolved first.
+    if (!vetted && (!view.data || (known.requires_grad.get(object).is(Py_True) && grad_enabled()) ||
+                    known.is_neg.call(object).is(Py_True) || (view.code == kDLComplex && known.is_conj.call(object).is(Py_True))))
+      return false;
+    tensors_.movable = true;  // a tensor's storage can be resized or replaced
+    if (view.device_type == kDLCuda) tensors_.torch_device = view.device_id;
+    hash_.add(kTorch + ((uint64_t)view.code << 40 | (uint64_t)view.bits << 32 | view.ndim << 8));
+    hash_.add((uint64_t)view.device_type << 32 | (uint32_t)view.device_id);
+    add(object, view.data + view.byte_offset, view.bits / 8, view.ndim, view.shape, view.strides, view.bits / 8);
+    return true;
+  }
+
+  bool grad_enabled() {
+    if (grad_enabled_ < 0) grad_enabled_ = nb::handle(known.is_grad_enabled)().is(Py_True);
+    return grad_enabled_;
+  }
+
+  void add(PyObject* array, char* data, int64_t size, int ndim, const int64_t* shape, const int64_t* strides, int64_t unit) {
+    Span span{(uintptr_t)data, (uintptr_t)data + size};
+    bool empty = false;
+    for (int axis = 0; axis < ndim; ++axis) {
+      hash_.add(shape[axis]), hash_.add(strides[axis]);
+      (strides[axis] < 0 ? span.begin : span.end) += (uint64_t)(shape[axis] - 1) * strides[axis] * unit;
+      empty = empty || !shape[axis];
+    }
+    tensors_.arrays.push_back(nb::borrow(array));
+    tensors_.addresses.push_back(data);
+    tensors_.spans.push_back(empty ? Span{0, 0} : span);
+  }
+
+  Tensors& tensors_;
+  Hash hash_;
+  int64_t number_ = 0;
+  int grad_enabled_ = -1;
+};
+
+Tensors::Tensors(nb::handle arguments, nb::handle input_tree, nb::handle output_tree) {
+  size_t expected = 4 + (PyList_Check(input_tree.ptr()) ? 2 * Py_SIZE(input_tree.ptr()) : 0);
+  arrays.reserve(expected), addresses.reserve(expected), spans.reserve(expected);
+  Reader reader(*this);
+  complete = false;
+  try {
+    try {
+      reader.value(arguments.ptr(), 0);
+      reader.tree(input_tree.ptr(), 0);
+      inputs = arrays.size();
+      reader.writing = true;
+      reader.tree(output_tree.ptr(), 0);
+      signature = reader.hash();
+      complete = true;
+    } catch (const nb::builtin_exception& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+      throw nb::python_error();
+    }
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    failure = nb::borrow(error.value());
+  } catch (Stop) {
+  }
+}
+
+void Tensors::append(nb::handle tree) { Reader(*this).tree(tree.ptr(), 0); }
+
+Hash Tensors::placement() const {
+  Hash hash;
+  for (char* address : addresses) hash.add((uintptr_t)address);
+  return hash;
+}
+
+}  // namespace distcomm

@@ -1,0 +1,70 @@
+// Reads a call's arguments and trees in one go: where each tensor lies, and a hash of everything that a plan depends on.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <vector>
+
+#include "run.h"
+
+namespace distcomm {
+
+namespace nb = nanobind;
+
+// 128 bits, so that two different signatures never meet by chance.
+struct Hash {
+  uint64_t a = 0x243f6a8885a308d3, b = 0x13198a2e03707344;
+
+  void add(uint64_t word) {
+    a = spread(a ^ word, 0x9e3779b97f4a7c15);
+    b = spread(b + word, 0xd1b54a32d192ed03);
+  }
+  void add(const void* data, size_t bytes);
+  bool operator==(Hash other) const { return a == other.a && b == other.b; }
+  nb::bytes bytes() const { return nb::bytes(this, sizeof *this); }
+
+ private:
+  static uint64_t spread(uint64_t word, uint64_t odd) {
+    unsigned __int128 product = (unsigned __int128)word * odd;
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+  }
+};
+
+// What the reader is told by distcomm/tensors/. Each library is registered when its first tensor shows up.
+void know_basics(nb::handle ndarray, nb::handle ragged, nb::handle adapt, int max_depth);
+void know_cupy(nb::handle ndarray);
+void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enabled);
+
+struct Span {
+  uintptr_t begin, end;
+};
+
+class Tensors {
+ public:
+  // Bad input never throws. Reading stops at it, and Python's walk of the same trees reports it with its path.
+  Tensors(nb::handle arguments, nb::handle inputs, nb::handle outputs);
+  Tensors(const Tensors&) = default;
+  Tensors(Tensors&&) = default;
+
+  // Gives the next slots to arrays that distcomm allocated.
+  void append(nb::handle arrays);
+
+  Hash placement() const;
+
+  Hash signature;
+  std::vector<nb::object> arrays;  // by slot; an adapted tensor's stand-in
+  std::vector<char*> addresses;
+  std::vector<Span> spans;
+  size_t inputs = 0;
+  bool complete = true;
+  nb::object failure = nb::none();  // the exception that stopped the reading, if there was one
+  bool movable = false;             // reading the same trees again may find other addresses
+  int cupy_device = -1, torch_device = -1;  // the GPU of the last tensor of each library that is on one
+  bool in_place = false;
+  bool refused = false;  // this call has had a header round already, which failed
+
+ private:
+  friend class Reader;
+};
+
+}  // namespace distcomm

@@ -1,0 +1,137 @@
+#include "wire.h"
+
+#include <sched.h>
+
+#include <chrono>
+#include <thread>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace distcomm {
+namespace {
+
+constexpr size_t kSendsInFlight = 8;  // more would only queue at the link, and crowd the receivers
+constexpr int kFlagSpins = 1000, kRequestSpins = 100;  // each some tens of microseconds
+constexpr double kProgressEvery = 100e-6, kSleepAfter = 5e-3, kWatchEvery = 10e-3, kDozeAfter = 0.2;
+
+double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void relax() {
+#ifdef __x86_64__
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Wire::Wire(WireLayout layout, const MpiApi& api, Watch watch)
+    : layout_(std::move(layout)), messages_(api), watch_(std::move(watch)) {}
+
+// Spins, then yields, then sleeps: the peer may need this very core.
+template <class Ready>
+void Wire::wait(Ready ready, int spins) {
+  if (layout_.crowded || background) spins = 1;
+  for (int spin = 0; spin < spins; ++spin) {
+    if (ready()) return;
+    relax();
+  }
+  const uint64_t number = ++waits_;
+  const double start = now();
+  double progress_at = kProgressEvery, watch_at = kWatchEvery;
+  while (!ready()) {
+    double elapsed = now() - start;
+    if (elapsed > progress_at) {
+      messages_.progress(layout_.rank, kHeaderTag);  // a peer may be stuck behind one of the caller's own sends
+      progress_at = elapsed + kProgressEvery;
+    }
+    if (elapsed > watch_at) {
+      watch_(number, elapsed);
+      watch_at = elapsed + kWatchEvery;
+    }
+    if (elapsed < kSleepAfter)
+      sched_yield();
+    else
+      std::this_thread::sleep_for(std::chrono::microseconds(elapsed < kDozeAfter ? 20 : 500));
+  }
+  waited += now() - start;
+}
+
+void Wire::publish(uint64_t digest) {
+  Control& own = control(layout_.mate);
+  own.digests[tick_ % 2].store(digest, std::memory_order_relaxed);
+  own.ticks.store(++tick_, std::memory_order_release);
+}
+
+void Wire::await_mates() {
+  int mate = 0;
+  auto all_published = [&] {
+    while (mate < layout_.mates && control(mate).ticks.load(std::memory_order_acquire) >= tick_) ++mate;
+    return mate == layout_.mates;
+  };
+  wait(all_published, kFlagSpins);
+}
+
+bool Wire::mates_posted(uint64_t digest) const {
+  for (int mate = 0; mate < layout_.mates; ++mate)
+    if (posted(mate) != digest) return false;
+  return digest != kRefusal;
+}
+
+bool Wire::agree(uint64_t digest) {
+  publish(digest);
+  await_mates();
+  if (!mates_posted(digest)) digest = kRefusal;
+  if (one_island()) return digest != kRefusal;
+  publish(layout_.mate == 0 ? agree_with_leaders(digest) : kRefusal);
+  await_mates();
+  return posted(0) != kRefusal;
+}
+
+// Dissemination: after log2(islands) rounds every leader has heard, at first or second hand, from every other.
+uint64_t Wire::agree_with_leaders(uint64_t digest) {
+  const int count = layout_.leaders.size();
+  for (int distance = 1; distance < count; distance *= 2) {
+    header_out_ = digest;
+    receive(0, (char*)&header_in_, sizeof digest, layout_.leaders[(layout_.island + count - distance) % count], kHeaderTag);
+    send((char*)&header_out_, sizeof digest, layout_.leaders[(layout_.island + distance) % count], kHeaderTag);
+    await_receive(0);
+    await_oldest_send();
+    if (header_in_ != digest) digest = kRefusal;
+  }
+  return digest;
+}
+
+void Wire::send(const char* data, int bytes, int peer, int tag) {
+  if (sends_.size() == kSendsInFlight) await_oldest_send();
+  messages_.send(data, bytes, peer, tag, sends_.emplace_back(Send{{}, tick_}).request);
+}
+
+void Wire::await_oldest_send() {
+  wait([&] { return messages_.done(sends_.front().request); }, kRequestSpins);
+  sends_.pop_front();
+}
+
+void Wire::await_sends_before(uint64_t tick) {
+  while (!sends_.empty() && sends_.front().tick < tick) await_oldest_send();
+}
+
+void Wire::receive(size_t number, char* data, int bytes, int peer, int tag) {
+  if (number >= receives_.size()) receives_.resize(number + 1);
+  messages_.receive(data, bytes, peer, tag, receives_[number]);
+}
+
+void Wire::await_receive(size_t number) {
+  wait([&] { return messages_.done(receives_[number]); }, kRequestSpins);
+}
+
+void Wire::abandon_messages() {
+  for (Request& request : receives_) messages_.abandon(request, true);
+  for (Send& send : sends_) messages_.abandon(send.request, false);
+  sends_.clear();
+}
+
+}  // namespace distcomm

@@ -1,0 +1,96 @@
+// One rank's end of a group's host transports: shared banks within its island, MPI messages between islands.
+//
+// Time advances in ticks, which the ranks of an island count alike. During tick t a rank writes its own bank t % 3 and
+// reads its mates' banks (t - 1) % 3. It publishes t as soon as its writes are done. So a mate that has published t - 1
+// has finished all of t - 2, the last tick that read the bank about to be written: one counter a rank is enough.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <vector>
+
+#include "messages.h"
+
+namespace distcomm {
+
+constexpr int kBanks = 3;
+constexpr int64_t kControlBytes = 4096;
+constexpr int kHeaderTag = 0, kDataTag = 1;  // as in distcomm/transports/mpi.py
+
+// A digest that no plan has: a rank posts it when it cannot go ahead.
+constexpr uint64_t kRefusal = 0;
+
+struct WireLayout {
+  int rank, mate, mates;     // the rank in the group; its index in its island; that island's size
+  std::vector<int> leaders;  // the first rank of every island
+  int island;                // this one's index among them
+  uintptr_t shared;          // per mate: kControlBytes, then the banks
+  uintptr_t inbox;           // two private banks for what MPI receives
+  int64_t bank_bytes;
+  bool crowded;  // more ranks than cores
+};
+
+class Wire {
+ public:
+  // `watch(wait number, seconds)` is called now and then during a long wait, and throws to end it.
+  using Watch = std::function<void(uint64_t, double)>;
+  Wire(WireLayout layout, const MpiApi& api, Watch watch);
+
+  // The header round: whether every rank of the group posted this digest.
+  bool agree(uint64_t digest);
+  bool one_island() const { return layout_.leaders.size() == 1; }
+
+  // Ends this rank's writes of the tick, with release ordering.
+  void publish(uint64_t digest = kRefusal);
+  // Waits, with acquire ordering, until every mate has published as much as this rank.
+  void await_mates();
+  // After await_mates: whether they all published this digest.
+  bool mates_posted(uint64_t digest) const;
+
+  uint64_t tick() const { return tick_; }
+  char* bank(int mate, uint64_t tick) const { return region(mate) + kControlBytes + tick % kBanks * layout_.bank_bytes; }
+  char* own_bank(uint64_t tick) const { return bank(layout_.mate, tick); }
+  char* inbox(uint64_t tick) const { return (char*)layout_.inbox + tick % 2 * layout_.bank_bytes; }
+
+  void send(const char* data, int bytes, int peer, int tag);
+  void await_sends_before(uint64_t tick);
+  // Receives are numbered by the caller; a number is free again once awaited.
+  void receive(size_t number, char* data, int bytes, int peer, int tag);
+  void await_receive(size_t number);
+  void abandon_messages();
+
+  double waited = 0;        // seconds, in all
+  bool background = false;  // waits leave the core to the thread that computes
+  bool running = false;     // a thread is inside a call; guarded by the GIL
+  int64_t finished = 0;     // calls; guarded by the GIL
+  int claims = 0;           // reasons for which calls must take the way through Python; guarded by the GIL
+
+ private:
+  struct Control {
+    std::atomic<uint64_t> ticks;
+    std::atomic<uint64_t> digests[2];  // a mate is at most one tick ahead of the slowest reader
+  };
+  struct Send {
+    Request request;
+    uint64_t tick;
+  };
+
+  char* region(int mate) const { return (char*)layout_.shared + mate * (kControlBytes + kBanks * layout_.bank_bytes); }
+  Control& control(int mate) const { return *(Control*)region(mate); }
+  uint64_t posted(int mate) const { return control(mate).digests[(tick_ - 1) % 2].load(std::memory_order_relaxed); }
+  uint64_t agree_with_leaders(uint64_t digest);
+  void await_oldest_send();
+  template <class Ready>
+  void wait(Ready ready, int spins);
+
+  WireLayout layout_;
+  Messages messages_;
+  Watch watch_;
+  uint64_t tick_ = 0, waits_ = 0;
+  std::deque<Send> sends_;
+  std::deque<Request> receives_;
+  uint64_t header_out_ = 0, header_in_ = 0;
+};
+
+}  // namespace distcomm

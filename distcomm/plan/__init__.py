@@ -1,0 +1,1 @@
+"""Shapes and strides in, tables of runs out. Nothing here touches data."""

@@ -1,0 +1,213 @@
+"""A plan compiled for the engines, and the cache that spares a repeated call its planning."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from distcomm import _native
+from distcomm.engines import cuda
+from distcomm.engines.passes import Pass
+from distcomm.engines.streams import Placement
+from distcomm.plan.compose import Plan
+from distcomm.plan.runs import Run
+from distcomm.tensors.libraries import load_cupy
+from distcomm.tensors.overlap import settle
+from distcomm.tensors.results import GivenResults, NewResults
+from distcomm.tensors.trees import Tree
+from distcomm.tensors.view import HOST, View
+
+Cached = TypeVar("Cached")
+_MAX_PLANS = 512
+_MAX_PLACEMENTS = 8
+_MAX_CACHED_TENSORS = 300_000
+
+
+class Workspace:
+    """Memory that a pipeline's intermediate results reuse from call to call. On a GPU, CuPy's pool does that."""
+
+    def __init__(self, keeps_results: bool = False) -> None:
+        self._spare: list[Any] = []
+        self._keeps_results = keeps_results  # they only feed the next segment, within the group's turn
+        self._results: tuple[NewResults, list[Any]] | None = None
+
+    def allocate(self, results: NewResults) -> list[Any]:
+        if not self._keeps_results or any(view.device != HOST for view in results.views):
+            return results.allocate()
+        if not self._results or self._results[0] is not results:
+            self._results = results, results.allocate()
+        return self._results[1]
+
+    def take(self, nbytes: int) -> Any:
+        try:
+            memory = self._spare.pop()  # atomic, so two threads never get the same
+        except IndexError:
+            memory = None
+        return memory if memory is not None and len(memory) >= nbytes else np.empty(nbytes, np.uint8)
+
+    def give_back(self, memory: Any) -> None:
+        self._spare.append(memory)
+
+
+class Binding:
+    """A program's slots, filled for one call or for a bound step."""
+
+    __slots__ = ("addresses", "result", "safeguards", "scratch", "tensors")
+
+    def __init__(self, tensors: _native.Tensors, result: Tree) -> None:
+        self.tensors = tensors
+        self.result = result  # `out`, or the list of new arrays
+        self.safeguards: Pass | None = None
+        self.scratch: Any = None
+        self.addresses: cuda.Resident | None = None
+
+
+class Program:
+    """Everything but the exchange, which a subclass adds."""
+
+    def __init__(self, plan: Plan, arguments: object) -> None:
+        self._arguments = arguments  # some are in the signature by identity, so they must live as long
+        self._views = plan.inputs + plan.results.views
+        self._inputs, self._on_gpu, self._scratch = len(plan.inputs), plan.on_gpu, plan.scratch
+        self._results, self.needs_no_finish = plan.results, plan.results.plain
+        self._before = [Pass(runs, plan.on_gpu) for runs in plan.before]
+        self._after = [Pass(runs, plan.on_gpu) for runs in plan.after]
+        self._check = _native.OverlapCheck(plan.aliases)
+        self._addresses: dict[bytes, cuda.Resident] = {}
+        self.placement = Placement(plan.device, {view.library for view in self._views if view.device != HOST})
+        self.weight = len(self._views) + sum(
+            len(view.offsets) // 32 for view in self._views if view.offsets is not None
+        )
+
+    def _compiled(self) -> tuple[_native.CopyTable | None, _native.Exchange | None]:
+        """The one compiled call that does all the work, if there is such."""
+        table = self._after[0].host if len(self._after) == 1 else None
+        return table if isinstance(table, _native.CopyTable) else None, None
+
+    def shortcut(self, bound: bool = False) -> _native.Shortcut | None:
+        """Unless it is `bound`, a shortcut cannot allocate: the call must return its `out`."""
+        if not self.needs_no_finish or not (bound or self._results.is_out):
+            return None
+        if self._before or any(self._scratch) or self.placement.device != HOST or not any(self._compiled()):
+            return None
+        return _native.Shortcut(self._check, *self._compiled())
+
+    def bind(self, tensors: _native.Tensors, out: Tree, workspace: Workspace | None = None) -> Binding:
+        """Does whatever can fail on this rank alone. `tensors` stays as it is, for another attempt."""
+        binding, results = Binding(tensors, out), self._results
+        suspects = None
+        if isinstance(results, GivenResults):
+            suspects = self._check.suspects(tensors)
+        else:
+            binding.result = workspace.allocate(results) if workspace else results.allocate()
+            binding.tensors = tensors.copy()
+            binding.tensors.append(binding.result)
+        if suspects or self._scratch[0] or self._scratch[1]:
+            binding.tensors = binding.tensors.copy()
+            binding.scratch = (workspace or Workspace()).take(self._scratch[0])
+            binding.tensors.append([binding.scratch, _empty(self._scratch[1], on_gpu=self._scratch[1] > 0)])
+        if suspects:
+            copied, skipped = settle(suspects, self._views, self._inputs, tensors)
+            for slot in skipped:
+                binding.tensors.move(slot, 0)
+            binding.safeguards = self._safeguard(copied, binding.tensors) if copied else None
+        if self.placement.device != HOST:
+            binding.addresses = self.resident_addresses(binding.tensors)
+        return binding
+
+    def resident_addresses(self, tensors: _native.Tensors) -> cuda.Resident | None:
+        """A training loop passes the same buffers again and again, so the last few sets stay on the GPU."""
+        if self.placement.device == HOST:
+            return None
+        placement = tensors.placement
+        resident = self._addresses.get(placement)
+        if resident is None:
+            if len(self._addresses) >= _MAX_PLACEMENTS:
+                self._addresses = {}
+            resident = self._addresses[placement] = cuda.Resident(tensors.addresses() or bytes(8))
+            resident.array()
+        return resident
+
+    def _safeguard(self, inputs: list[View], tensors: _native.Tensors) -> Pass:
+        """Points each input's slot at a copy with the same strides, and gives the pass that makes those copies."""
+        runs, on_gpu = [], list(self._on_gpu)
+        for view in inputs:
+            begin, end = view.span()
+            original, copy = len(on_gpu), len(on_gpu) + 1
+            tensors.append([tensors.array(view.slot), _empty(end - begin, view.device != HOST)])
+            tensors.move(view.slot, tensors.address(copy) - begin)
+            on_gpu += [view.device != HOST] * 2
+            runs.append(Run(original, copy, begin, 0, 1, 1, ((end - begin, 1, 1),)))
+        return Pass(runs, on_gpu)
+
+    def pin(self, binding: Binding) -> None:
+        """Uploads all that the binding needs on the GPU, so that running it is only launches, on any stream."""
+        if binding.addresses:
+            with self.placement.entered():
+                binding.addresses.pin()
+                for each in (*self._before, *self._after, binding.safeguards):
+                    if each and each.gpu:
+                        each.gpu.pin()
+
+    def exchange(self, binding: Binding) -> bool:
+        return True
+
+    def run(self, binding: Binding) -> bool:
+        """False if the other ranks do not agree; `out` is untouched then."""
+        tensors, addresses = binding.tensors, binding.addresses
+        if binding.safeguards:
+            binding.safeguards.run(tensors, addresses)
+        for each in self._before:
+            each.run(tensors, addresses)
+        if not self.exchange(binding):
+            return False
+        for each in self._after:
+            each.run(tensors, addresses)
+        return True
+
+    def finish(self, binding: Binding, workspace: Workspace | None = None) -> Tree:
+        if workspace and binding.scratch is not None:
+            workspace.give_back(binding.scratch)
+        if isinstance(self._results, GivenResults):
+            if not self.needs_no_finish:
+                self._results.finish(binding.tensors, binding.result)
+            return binding.result
+        return self._results.assemble(binding.result)
+
+
+def _empty(nbytes: int, on_gpu: bool) -> Any:
+    return (load_cupy() if on_gpu else np).empty(nbytes, np.uint8)
+
+
+class PlanCache(Generic[Cached]):
+    """Drops its oldest entries when it has too many, or they have too many tensors."""
+
+    def __init__(self) -> None:
+        self._entries: dict[bytes, Cached] = {}
+        self._weights: dict[bytes, int] = {}
+        self._weight = 0
+        self._lock = threading.RLock()
+        self.get: Callable[[bytes], Cached | None] = self._entries.get
+        self.shortcuts: dict[bytes, _native.Shortcut] = {}
+
+    def put(self, key: bytes, entry: Cached, weight: int, shortcut: _native.Shortcut | None = None) -> None:
+        with self._lock:
+            self._drop(key)
+            # A few plans of any size always fit, or the calls of one training step could evict each other.
+            while len(self._entries) >= _MAX_PLANS or (self._weight > _MAX_CACHED_TENSORS and len(self._entries) > 8):
+                self._drop(next(iter(self._entries)))
+            self._entries[key], self._weights[key] = entry, weight
+            self._weight += weight
+            if shortcut:
+                self.shortcuts[key] = shortcut
+
+    def _drop(self, key: bytes) -> None:
+        self.shortcuts.pop(key, None)
+        self._entries.pop(key, None)
+        self._weight -= self._weights.pop(key, 0)
+
+    def clear(self) -> None:
+        with self._lock:
+            for key in list(self._entries):
+                self._drop(key)

@@ -1,0 +1,1 @@
+"""Trees of tensors: reading them, describing them, and making results of the same kind."""

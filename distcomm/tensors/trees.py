@@ -1,0 +1,86 @@
+"""Walks over trees: tensors or None, in lists, tuples and dicts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from distcomm import _native
+from distcomm.errors import located
+from distcomm.tensors.libraries import adapt, is_number, view_of
+from distcomm.tensors.ragged import Ragged
+from distcomm.tensors.view import Path, format_path
+
+Tree = Any
+MAX_DEPTH = 64
+
+_native.know_basics(np.ndarray, Ragged, adapt, MAX_DEPTH)
+
+
+def rebuild(like: Any, children: Iterable[Any]) -> Any:
+    """A container of the same type and keys as `like`."""
+    kind = type(like)
+    if isinstance(like, dict):
+        items = dict(zip(like, children, strict=True))
+        if kind is dict:
+            return items
+        return defaultdict(like.default_factory, items) if isinstance(like, defaultdict) else kind(items)
+    return kind(*children) if hasattr(like, "_fields") else kind(children)
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Tree) -> Tree:
+    if isinstance(tree, list | tuple | dict):
+        children = tree.values() if isinstance(tree, dict) else tree
+        return rebuild(tree, [map_leaves(change, child) for child in children])
+    return None if tree is None else change(tree)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    if isinstance(tree, list | tuple | dict):
+        return [leaf for child in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(child)]
+    return [] if tree is None else [tree]
+
+
+def outline(node: Tree) -> str:
+    """A node of a tree of views, in a few words."""
+    if isinstance(node, list | tuple | dict):
+        kind = "dict" if isinstance(node, dict) else "list" if isinstance(node, list) else "tuple"
+        return f"a {kind} of {len(node)}"
+    return str(node)
+
+
+def read_views(tensors: _native.Tensors, inputs: Tree, outputs: Tree) -> tuple[Tree, Tree]:
+    """The trees that `tensors` was read from, with a view for each leaf. Reports what the reading stopped at."""
+    arrays = enumerate(tensors.arrays())
+
+    def walk(node: Tree, path: Path) -> Tree:
+        if node is None:
+            return None
+        if isinstance(node, list | tuple | dict):
+            if len(path) > MAX_DEPTH:
+                raise ValueError(f"{format_path(path[:4])}... is nested over {MAX_DEPTH} deep, or contains itself")
+            children = node.items() if isinstance(node, dict) else enumerate(node)
+            return rebuild(node, [walk(child, (*path, key)) for key, child in children])
+        slot, array = next(arrays, (0, None))
+        try:
+            if array is None:
+                raise tensors.failure or ValueError("an argument is nested too deep, or contains itself")
+            view = view_of(array, path, slot)
+            if path[0] == "out" and isinstance(array, np.ndarray) and not array.flags.writeable:
+                raise ValueError("it is read-only, but must be writable")
+            if isinstance(node, Ragged):
+                view.offsets = node.offsets
+                if view.shape[:1] != (node.offsets[-1],):
+                    raise ValueError(f"its offsets end at {node.offsets[-1]}, but its values have shape {view.shape}")
+        except (ValueError, TypeError, BufferError, RuntimeError) as error:
+            cause = error if isinstance(error, ValueError) else TypeError(error)
+            raise located(cause, format_path(path)) from None
+        if is_number(node):
+            view.library = "number"
+        return view
+
+    views = walk(inputs, ("x",)), walk(outputs, ("out",))
+    if not tensors.complete:
+        raise tensors.failure or ValueError("an argument is nested too deep, or contains itself")
+    return views

@@ -1,0 +1,1 @@
+"""Lend and move slots of bytes. They know nothing of tensors."""

@@ -1,0 +1,65 @@
+"""The seam for GPU transports: staging memory on the device, and a way to move slots of it between ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from distcomm import _native
+from distcomm.schedules.steps import Topology
+from distcomm.tensors.libraries import load_cupy
+from distcomm.transports.mpi import Channel
+
+BANK_BYTES = 32 << 20
+
+
+class Message(NamedTuple):
+    address: int
+    nbytes: int
+    peer: int
+
+
+class Link:
+    """Staging memory is four banks: what is sent, what is received, and the input and the output of a fold.
+
+    A tick's kernels and its move run one after the other on the current stream, so no bank is needed twice.
+    """
+
+    reduces = False  # it has a reduction of its own, which may be used
+
+    def __init__(self, channel: Channel, wire: _native.Wire, ordered: bool, doom: Callable[[str], None]) -> None:
+        self.channel, self.wire, self.ordered, self.doom = channel, wire, ordered, doom
+        self.topology = Topology([[rank] for rank in range(channel.size)])
+        self.memory: Any = None
+
+    def allocate(self) -> Any:
+        """Gives what the other ranks need to know, as JSON values."""
+        self.memory = load_cupy().cuda.Memory(4 * BANK_BYTES)  # not the pool's: IPC shares whole allocations
+
+    def connect(self, offers: Sequence[Any]) -> None:
+        pass
+
+    def release(self) -> None:
+        self.memory = None
+
+    def bank(self, number: int) -> int:
+        return int(self.memory.ptr) + number * BANK_BYTES
+
+    def outbox(self, tick: int, mate: int | None = None) -> int:
+        """Where this rank, or a mate in its island, puts what it sends during a tick."""
+        return self.bank(0)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Encloses one exchange."""
+        yield
+        self.synchronise()
+
+    def move(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        raise NotImplementedError
+
+    def reduce(self, dtype: str, count: int, scatter: bool) -> None:
+        raise NotImplementedError
+
+    def synchronise(self) -> None:
+        stream = load_cupy().cuda.get_current_stream()
+        self.channel.until(lambda: stream.done)
