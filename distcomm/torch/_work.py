@@ -1,0 +1,81 @@
+"""distcomm's `Work` as PyTorch's."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+import distcomm as dc
+
+_this_thread = threading.local()
+
+# Completing a future runs the user's callbacks, which may compute at length or wait for another
+# collective, as PowerSGD's do. So that never happens on the thread that communicates.
+_callback_thread = ThreadPoolExecutor(
+    max_workers=1,
+    thread_name_prefix="distcomm-futures",
+    initializer=lambda: setattr(_this_thread, "runs_callbacks", True),
+)
+
+
+class Work(dist.Work):
+    """A call that fills `results`. `pending` is `None` if it ran synchronously."""
+
+    def __init__(self, pending: "dc.Work[Any] | None", results: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._pending = pending
+        self._results = results
+
+    def is_completed(self) -> bool:
+        return self._pending is None or self._pending.done()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._pending is None:
+            return True
+        if timeout is not None and timeout > timedelta(0):  # PyTorch spells "no limit" as zero or less
+            finished = threading.Event()
+            self._pending._on_done(finished.set)
+            if not finished.wait(timeout.total_seconds()):
+                raise dist.DistBackendError(f"distcomm: the call is still pending after {timeout.total_seconds():g} s")
+        self._pending.wait()
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._results
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def get_future(self) -> Future[list[torch.Tensor]]:
+        devices = {tensor.device for tensor in self._results if tensor.is_cuda}
+        finished: Future[None] = Future(devices=list(devices))
+        # C++ callers such as DDP see an error only if a callback raised it: `set_exception` gives them a value.
+        future = finished.then(lambda _: self.result())
+        if self._pending is None or self._pending.done() or hasattr(_this_thread, "runs_callbacks"):
+            finished.set_result(None)
+        else:
+            self._pending._on_done(lambda: _complete(finished))
+        return future
+
+
+def _complete(finished: Future[None]) -> None:
+    try:
+        _callback_thread.submit(finished.set_result, None)
+    except RuntimeError:  # the interpreter is exiting, and has stopped that thread
+        finished.set_result(None)
