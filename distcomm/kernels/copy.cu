@@ -1,0 +1,216 @@
+// The GPU's copy engine: one launch walks a whole table of runs. engines/cuda_rows.py writes the table.
+// Alignment is looked at here, since a table serves whatever addresses a call has.
+#include "numbers.cuh"
+
+constexpr int kBlockBytes = 16 << 10, kCastBlock = 4096, kMaxStrands = 64;
+
+enum Way { kDense, kStrided, kCast, kWeave, kUnweave };
+
+struct Head {
+  i64 way, first_block, src_slot, src_offset, dst_slot, dst_offset;
+};
+struct Strided : Head {
+  i64 bytes, block_bytes, row, grain, vectors, fans, pieces, axes[1];  // then the fan's distances, then the pieces
+};
+struct Cast : Head {
+  i64 count, from, to, axes[1];
+};
+struct Weave : Head {
+  i64 size, count, length, wide, along, pitch, step, listed, axes[1];  // then each strand's slot and offset, if listed
+};
+
+template <class Visit>
+DEVICE void with_word(u64 alignment, Visit visit) {
+  alignment % 16 == 0  ? visit(uint4{})
+  : alignment % 8 == 0 ? visit(u64{})
+  : alignment % 4 == 0 ? visit(u32{})
+  : alignment % 2 == 0 ? visit(u16{})
+                       : visit(u8{});
+}
+
+// Four loads are in flight before the first store.
+template <class Word>
+DEVICE void copy_words(Word* dst, const Word* src, int count) {
+  for (int first = threadIdx.x; first < count; first += 4 * kThreads) {
+    Word held[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      if (first + k * kThreads < count) held[k] = src[first + k * kThreads];
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      if (first + k * kThreads < count) dst[first + k * kThreads] = held[k];
+  }
+}
+
+DEVICE void copy_dense(char* dst, const char* src, int bytes) {
+  if (dst == src) return;
+  with_word((u64)dst ^ (u64)src, [&](auto word) {
+    using Word = decltype(word);
+    const int head = min(bytes, (int)(-(u64)dst % sizeof word)), count = (bytes - head) / sizeof word;
+    const int tail = head + count * sizeof word + threadIdx.x;
+    copy_words((Word*)(dst + head), (const Word*)(src + head), count);
+    if (threadIdx.x < head) dst[threadIdx.x] = src[threadIdx.x];
+    if (tail < bytes) dst[tail] = src[tail];
+  });
+}
+
+// Where byte `position` of a strided run's walk lies. A piece is its first row, then two offsets.
+template <class Index>
+DEVICE Offsets place(const Strided& run, const i64* pieces, Index position) {
+  const i64* axes = run.axes;
+  Index index = position / (Index)run.row;
+  const i64 within = position - index * (Index)run.row;
+  Offsets at = inner_offsets(axes, index);
+  if (run.pieces) {
+    i64 low = 0;
+    for (i64 high = run.pieces; high - low > 1;) (pieces[3 * ((low + high) / 2)] <= index ? low : high) = (low + high) / 2;
+    index -= pieces[3 * low], at.src += pieces[3 * low + 1], at.dst += pieces[3 * low + 2];
+  }
+  if (axes[0]) at.src += index * axes[2], at.dst += index * axes[3];
+  return {at.src + within, at.dst + within};
+}
+
+// A thread reads one Unit as Words, wherever they lie, and writes it whole to each place of the fan.
+template <class Index, class Word, class Unit>
+DEVICE void copy_units(const Strided& run, char* dst, const char* src, i64 block) {
+  constexpr int kWords = sizeof(Unit) / sizeof(Word), kAtOnce = kWords > 1 ? 1 : 2;
+  const i64 *fan = after_axes(run.axes), *pieces = fan + run.fans;
+  const Index end = min(run.bytes, (block + 1) * run.block_bytes), step = kThreads * sizeof(Unit);
+  for (Index first = block * run.block_bytes + threadIdx.x * sizeof(Unit); first < end; first += kAtOnce * step) {
+    union {
+      Unit unit;
+      Word words[kWords];
+    } held[kAtOnce];
+    i64 target[kAtOnce];
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k)
+#pragma unroll
+      for (int w = 0; w < kWords; ++w)
+        if (first + k * step < end) {
+          Offsets at = place(run, pieces, (Index)(first + k * step + w * sizeof(Word)));
+          held[k].words[w] = *(const Word*)(src + at.src);
+          if (w == 0) target[k] = at.dst;
+        }
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k)
+      if (first + k * step < end)
+        for (int copy = 0; copy < run.fans; ++copy) *(Unit*)(dst + target[k] + fan[copy]) = held[k].unit;
+  }
+}
+
+DEVICE void copy_strided(const Strided& run, char* dst, const char* src, i64 block) {
+  with_word(run.grain | (u64)dst | (u64)src, [&](auto word) {
+    using Word = decltype(word);
+    if (run.bytes >> 31)  // 64-bit division is slow, so only these runs pay for it
+      copy_units<u64, Word, Word>(run, dst, src, block);
+    else if (sizeof word < 16 && run.vectors && (u64)dst % 16 == 0)
+      copy_units<u32, Word, uint4>(run, dst, src, block);
+    else
+      copy_units<u32, Word, Word>(run, dst, src, block);
+  });
+}
+
+DEVICE void copy_cast(const Cast& run, char* dst, const char* src, i64 block) {
+  const u64 end = min(run.count, (block + 1) * kCastBlock);
+  with_float(number_of(run.from), [&](auto from) {
+    with_float(number_of(run.to), [&](auto to) {
+      for (u64 index = block * kCastBlock + threadIdx.x; index < end; index += kThreads) {
+        Offsets at = offsets(run.axes, index);
+        narrow(widen(read<decltype(from)>(src + at.src)), to);
+        write(dst + at.dst, to);
+      }
+    });
+  });
+}
+
+// Moves up to 16 bytes between global memory and their cells of the tile: as one vector, if `whole` and aligned.
+template <class T, bool kLoading, class Address, class Cell>
+DEVICE void move_unit(int count, bool whole, Address address, Cell cell) {
+  constexpr int N = 16 / sizeof(T);
+  char* first = address(0);
+  if (whole && count == N && (u64)first % 16 == 0) {
+    union {
+      uint4 vector;
+      T words[N];
+    } held;
+    if (kLoading) held.vector = *(const uint4*)first;
+#pragma unroll
+    for (int k = 0; k < N; ++k) kLoading ? cell(k) = held.words[k] : held.words[k] = cell(k);
+    if (!kLoading) *(uint4*)first = held.vector;
+  } else {
+#pragma unroll 1
+    for (int k = 0; k < count; ++k) kLoading ? void(cell(k) = read<T>(address(k))) : write(address(k), cell(k));
+  }
+}
+
+// Element i of strand j is at woven + i * pitch + j * size. A block transposes one tile through shared memory.
+template <class T, bool kWeaving>
+DEVICE void weave(const Weave& run, char* dst, char* src, char* const* addresses, i64 block, T* tile, char** strands) {
+  constexpr int N = 16 / sizeof(T);
+  const u32 across = (run.count + run.wide - 1) / run.wide, down = (run.length + run.along - 1) / run.along;
+  const i64 j0 = (u32)block % across * run.wide, i0 = (u32)block / across % down * run.along;
+  const Offsets outer = offsets(run.axes, (u32)block / across / down);
+  const int count = min(run.wide, run.count - j0), length = min(run.along, run.length - i0);
+  const int row = run.along + (sizeof(T) < 4 ? 4 / sizeof(T) : 1);  // the padding spreads a column over the banks
+  const i64 pitch = run.pitch;
+  if (!dst && (kWeaving || !run.listed)) return;
+  char* woven = (kWeaving ? dst + outer.dst : src + outer.src) + i0 * pitch + j0 * sizeof(T);
+  if (threadIdx.x < count) {
+    const i64 j = j0 + threadIdx.x, *listed = after_axes(run.axes) + 2 * j;
+    char* strand = run.listed ? locate(addresses, listed[0], listed[1])
+                              : (kWeaving ? src + outer.src : dst + outer.dst) + j * run.step;
+    strands[threadIdx.x] = strand ? strand + i0 * sizeof(T) : nullptr;
+  }
+  __syncthreads();
+
+  auto move_strands = [&] {
+    const int units = (length + N - 1) / N;
+#pragma unroll 4
+    for (int unit = threadIdx.x; unit < units * count; unit += kThreads) {
+      const int j = unit / units, i = (unit - j * units) * N;
+      char* strand = strands[j];
+      if (strand)
+        move_unit<T, kWeaving>(min(N, length - i), true, [&](int k) { return strand + (i + k) * sizeof(T); },
+                               [&](int k) -> T& { return tile[j * row + i + k]; });
+    }
+  };
+  auto move_woven = [&] {
+    const bool dense = pitch == count * sizeof(T);
+    const u32 reciprocal = 0xffffffffu / count + 1;  // exact for a tile's few elements
+    auto row_of = [&](u32 element) { return count == 1 ? element : __umulhi(element, reciprocal); };
+#pragma unroll 4
+    for (int first = threadIdx.x * N; first < length * count; first += kThreads * N) {
+      auto address = [&](int k) { return woven + row_of(first + k) * (pitch - count * (i64)sizeof(T)) + (first + k) * sizeof(T); };
+      auto cell = [&](int k) -> T& { return tile[(first + k - row_of(first + k) * count) * row + row_of(first + k)]; };
+      move_unit<T, !kWeaving>(min(N, length * count - first), dense || row_of(first) == row_of(first + N - 1), address, cell);
+    }
+  };
+  kWeaving ? move_strands() : move_woven();
+  __syncthreads();
+  kWeaving ? move_woven() : move_strands();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 6) distcomm_copy(const i64* table, char* const* addresses) {
+  __shared__ u64 tile[kBlockBytes / 8 + kMaxStrands];
+  __shared__ char* strands[kMaxStrands];
+  const Head& head = *(const Head*)(table + table[blockIdx.x]);
+  const i64 block = blockIdx.x - head.first_block;
+  char* src = locate(addresses, head.src_slot, head.src_offset);
+  char* dst = locate(addresses, head.dst_slot, head.dst_offset);
+  if (head.way == kDense) {
+    const i64 start = block * kBlockBytes, bytes = ((const Strided&)head).bytes;
+    if (dst) copy_dense(dst + start, src + start, min((i64)kBlockBytes, bytes - start));
+  } else if (head.way == kStrided) {
+    if (dst) copy_strided((const Strided&)head, dst, src, block);
+  } else if (head.way == kCast) {
+    if (dst) copy_cast((const Cast&)head, dst, src, block);
+  } else {
+    const Weave& run = (const Weave&)head;
+    with_word(run.size, [&](auto word) {
+      using T = decltype(word);
+      if constexpr (sizeof word < 16)
+        head.way == kWeave ? weave<T, true>(run, dst, src, addresses, block, (T*)tile, strands)
+                           : weave<T, false>(run, dst, src, addresses, block, (T*)tile, strands);
+    });
+  }
+}
