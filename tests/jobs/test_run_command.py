@@ -1,0 +1,116 @@
+"""`distcomm run`."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+from support.commands import output_of, write
+from support.jobs import Job
+
+REPORT = """
+import json, os, sys
+from distcomm.launcher import load_mpi
+
+comm = load_mpi().COMM_WORLD
+facts = {"argv": sys.argv, "name": __name__, "path": sys.path[0], "threads": os.environ["OMP_NUM_THREADS"]}
+facts |= {"cores": len(os.sched_getaffinity(0)), "stdin": sys.stdin.read() if comm.rank == 0 else None}
+with open(f"rank{comm.rank}of{comm.size}.json", "w") as file:
+    json.dump(facts, file)
+print("hello from", comm.rank)
+"""
+
+# Rank 0 blocks inside MPI, where Python's signal handlers cannot run.
+STUCK = """
+import time
+from mpi4py import MPI
+
+print("ready")
+time.sleep(600) if MPI.COMM_WORLD.rank else MPI.COMM_WORLD.Barrier()
+"""
+
+FAIL_ON_RANK_1 = """
+import os, sys
+
+def fail_if(moment):
+    if sys.argv[1] == moment and "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+        sys.exit(5) if sys.argv[2] == "exit" else 1 / 0
+
+fail_if("before")
+from mpi4py import MPI
+fail_if("during")
+MPI.COMM_WORLD.Barrier()
+fail_if("after")
+"""
+
+AWKWARD = [":", "-n", "4", "", "--", "-m", "--hosts", "--mca", "a b", "'\"$HOME; `id`\n", "%41", "+", "é", "\udcff"]
+CORES = len(os.sched_getaffinity(0))
+
+
+def reports(folder, ranks):
+    return [json.loads((folder / f"rank{rank}of{ranks}.json").read_text()) for rank in range(ranks)]
+
+
+def test_a_script_runs_as_under_python_with_its_arguments_unchanged(tmp_path):
+    write(tmp_path / "my code" / "a:b.py", REPORT)
+    output_of("distcomm", "run", "-n", 3, "my code/a:b.py", *AWKWARD, folder=tmp_path, stdin="typed")
+    for rank, report in enumerate(reports(tmp_path, 3)):
+        assert report == {
+            "argv": ["my code/a:b.py", *AWKWARD],
+            "name": "__main__",
+            "path": str(tmp_path / "my code"),
+            "threads": str(max(1, CORES // 3)),
+            "cores": CORES,
+            "stdin": None if rank else "typed",
+        }
+
+
+def test_a_module_with_tagged_output_and_the_users_own_thread_count(tmp_path):
+    module = write(tmp_path / "report.py", REPORT)
+    command = ["python", "-m", "distcomm", "run", "--tag-output", "-n", 2, "-m", "report", *AWKWARD]
+    output = output_of(*command, folder=tmp_path, env={"OMP_NUM_THREADS": "7"})
+    for rank, report in enumerate(reports(tmp_path, 2)):
+        assert (report["argv"], report["threads"]) == ([str(module), *AWKWARD], "7")
+        assert re.search(rf"^\[\S*{rank}\]\S* ?hello from {rank}$", output, re.MULTILINE), output
+
+
+def test_one_rank_gets_every_core_with_no_mpiexec_on_path(tmp_path):
+    write(tmp_path / "report.py", REPORT)
+    command = 'program=$(command -v distcomm); PATH=/usr/bin:/bin "$program" run -n 1 report.py'
+    output_of("sh", "-c", command, folder=tmp_path)
+    assert reports(tmp_path, 1)[0]["threads"] == str(CORES)
+
+
+@pytest.mark.parametrize(
+    ("moment", "how", "code"), [("before", "exit", 5), ("before", "raise", 1), ("during", "raise", 1), ("after", "exit", 5)]
+)
+def test_one_ranks_failure_ends_the_job_with_its_exit_code(moment, how, code, tmp_path):
+    script = write(tmp_path / "fail.py", FAIL_ON_RANK_1)
+    output = output_of("distcomm", "run", "-n", 2, script, moment, how, exit_code=code)
+    assert ("ZeroDivisionError" in output) == (how == "raise")
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_signal_ends_every_rank(number, code, tmp_path):
+    with Job(write(tmp_path / "stuck.py", STUCK), folder=tmp_path, launcher="distcomm") as job:
+        job.wait_for("ready", count=2)
+        job.process.send_signal(number)
+        assert job.finish(timeout=10) == code
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-n", "0", "a.py"], "at least 1 rank"),
+        (["-n", "2", "python", "a.py"], "no script 'python'"),
+        (["-n", "2", "-m"], "name a script"),
+        (["-n", "2", "--hostfile", "absent", "a.py"], "No such file"),
+        (["-n", "3", "--hosts", "localhost:2", "a.py"], "3 ranks do not fit the hosts' 2 slots"),
+    ],
+)
+def test_a_bad_command_line_is_explained(words, message, tmp_path):
+    write(tmp_path / "a.py", "")
+    output = output_of("distcomm", "run", *words, folder=tmp_path, exit_code=2)
+    assert message in output
+    assert "Traceback" not in output
