@@ -21,7 +21,8 @@ class Presence:
     def __init__(self, comm: Any, timeout: float) -> None:
         self.channel = Channel(comm, self.watch)
         self.timeout = timeout
-        self.finished: Callable[[], int] = lambda: 0  # how many calls; the wire counts them once there is one
+        # How many calls; the wire counts them once there is one. Start-up is call 0, which any leaver has finished.
+        self.finished: Callable[[], int] = lambda: -1
         self.left: dict[int, dict[str, Any]] = {}  # ranks that make no more calls and take no more messages
         self.silent: set[int] = set()  # those of them that will send nothing more either
         self._others = [rank for rank in range(self.channel.size) if rank != self.channel.rank]
