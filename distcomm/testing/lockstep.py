@@ -1,6 +1,6 @@
 """Keeping the ranks of a pytest session in step.
 
-A rank closes its `world` as soon as a test goes wrong on it, or ends, which releases any peer that waits there.
+A rank closes a test's groups as soon as the test goes wrong on it, or ends, which releases any peer that waits there.
 Then the ranks compare verdicts on a group of their own, and all log the reports of the rank that matters most.
 """
 
@@ -14,6 +14,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 import distcomm
+from distcomm.group.lifetime import Member, open_members
 
 WORLD = pytest.StashKey[distcomm.Group]()
 
@@ -50,6 +51,7 @@ class Lockstep:
         self._control = distcomm.init(timeout=_PATIENCE_SECONDS)
         self._config.add_cleanup(self._control.close)
         self._verdict = Verdict()
+        self._lasting: set[Member] = set()  # groups that are not the current test's
         self._check_same_tests(session)
         self._terminal = self._config.get_terminal_writer()
         self._screen = self._terminal._file
@@ -68,19 +70,34 @@ class Lockstep:
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         self._verdict = Verdict()
+        self._lasting = set(open_members())
         # Made ahead of the fixtures, since a rank that skips or fails in one would never join.
         if uses_world(item):
             item.stash[WORLD] = distcomm.init()
         try:
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
         finally:
+            self._close_groups(item)
             if WORLD in item.stash:
-                item.stash[WORLD].close()
                 del item.stash[WORLD]
         for report in self._agree(reports):
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Generator[None, object, object]:
+        before = set(open_members())
+        try:
+            return (yield)
+        finally:
+            if request.scope != "function":
+                self._lasting |= set(open_members()) - before
+
+    def _close_groups(self, item: pytest.Item) -> None:
+        if WORLD in item.stash:
+            for member in set(open_members()) - self._lasting:
+                member.close()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -89,9 +106,11 @@ class Lockstep:
         report = yield
         if report.passed:
             return report
-        if WORLD in item.stash:
-            item.stash[WORLD].close()
+        self._close_groups(item)
         error = call.excinfo.value if call.excinfo else None
+        if self._verdict.weight is not Weight.PASSED and isinstance(error, distcomm.DistcommError):
+            report.outcome, report.longrepr = "passed", None  # a teardown met a group that was closed here
+            return report
         # No error means a strict xfail that passed here; it may have failed, as expected, elsewhere.
         knock_on = error is None or isinstance(error, distcomm.PeerError)
         weight = Weight.SKIPPED if report.skipped else Weight.KNOCK_ON if knock_on else Weight.FAILED

@@ -25,7 +25,13 @@ def barrier_afterwards(world):
     world.barrier()
 
 
-def test_fails_before_its_collective(world):
+@pytest.fixture(scope="module")
+def lasting_group():
+    with dc.init() as group:
+        yield group
+
+
+def test_fails_before_its_collective(world, lasting_group):
     print("output of rank", world.rank)
     assert world.rank != 1, "the one cause"
     world.barrier()
@@ -76,10 +82,11 @@ def test_xfails_on_one_rank(world):
 
 
 @pytest.mark.parametrize("repeat", range(2))
-def test_passes_on_a_fresh_group(world, repeat, barrier_afterwards):
+def test_passes_on_a_fresh_group(world, repeat, barrier_afterwards, lasting_group):
     assert all(world is not group for group in groups)
     for group in groups:
         with pytest.raises(dc.DistcommError):
             group.barrier()
     groups.append(world)
     assert world.all_reduce(world.rank + 1) == 6
+    assert lasting_group.all_reduce(1) == 3

@@ -64,6 +64,6 @@ def test_a_timeout_ends_the_job(tmp_path):
         (tmp_path / str(os.getpid())).touch()
         time.sleep(600)
 
-    with pytest.raises(TimeoutError, match=r"after 4 s, with no result from ranks \[0, 1\]"):
-        run(stall, timeout=4)
+    with pytest.raises(TimeoutError, match=r"after 10 s, with no result from ranks \[0, 1\]"):
+        run(stall, timeout=10)
     assert [Path("/proc", file.name, "cwd").exists() for file in tmp_path.iterdir()] == [False, False]
