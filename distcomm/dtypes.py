@@ -62,6 +62,10 @@ def element_size(element: int) -> int:
     return element & 0xFF
 
 
+def element_number(element: int) -> int:
+    return element >> 8 & 0xFF
+
+
 def find_dtype(dtype: Any) -> DType:
     """The entry for a NumPy or PyTorch dtype, or for anything that NumPy takes as one."""
     found = _KNOWN.get(dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distcomm.dtypes import element_size
+from distcomm.dtypes import element_number, element_size
 from distcomm.engines.cuda_rows import Rows, flat_dims
 from distcomm.plan.runs import Run, Sum
 from distcomm.tensors.libraries import load_cupy
@@ -19,12 +19,12 @@ _MAX_STREAMS = 16
 
 
 @cache
-def _kernel(name: str) -> Any:
+def _kernel(name: str, variant: int) -> Any:
     """CuPy compiles it once for each device, and keeps the result on disk."""
     folder = files("distcomm") / "kernels"
     # The header is pasted in, since CuPy's cache would not notice a change to an included file.
     source = (folder / f"{name}.cu").read_text().replace('#include "numbers.cuh"', (folder / "numbers.cuh").read_text())
-    return load_cupy().RawKernel(source, f"distcomm_{name}", options=("--std=c++17",))
+    return load_cupy().RawKernel(source, f"distcomm_{name}", options=("--std=c++17", f"-DVARIANT={variant}"))
 
 
 class Resident:
@@ -58,9 +58,9 @@ class Resident:
 
 
 class Table:
-    def __init__(self, name: str, words: Any, blocks: int) -> None:
+    def __init__(self, name: str, variant: int, words: Any, blocks: int) -> None:
         self._rows = Resident(words)
-        self._kernel, self._grid = _kernel(name), (blocks,)
+        self._kernel, self._grid = _kernel(name, variant), (blocks,)
 
     def pin(self) -> None:
         self._kernel.compile()
@@ -72,27 +72,19 @@ class Table:
 
 def copy_table(runs: Sequence[Run]) -> Table:
     rows = Rows(runs)
-    return Table("copy", rows.table(), rows.blocks)
+    return Table("copy", rows.variant, rows.table(), rows.blocks)
 
 
 def sum_table(total: Sum) -> Table:
     run, count = total.run, prod(dim[0] for dim in total.run.dims)
-    words = [
-        run.src,
-        run.src_offset,
-        run.dst,
-        run.dst_offset,
-        run.src_element,
-        count,
-        *flat_dims(run.dims),
-        *flat_dims(total.copies),
-    ]
-    return Table("sum", np.array(words, np.int64), min(-(-count // _THREADS), 1 << 20))
+    words = [run.src, run.src_offset, run.dst, run.dst_offset, count, *flat_dims(run.dims), *flat_dims(total.copies)]
+    return Table("sum", element_number(run.src_element), np.array(words, np.int64), min(-(-count // _THREADS), 1 << 20))
 
 
 def fold_table(
     target: int, sources: Sequence[int], count: int, op: int, reads: int, writes: int, divisor: int
 ) -> Table:
     """All addresses are in staging memory, where whole vectors may be read and written past the last element."""
-    words = [target, count, op, reads, writes, divisor, len(sources), *sources]
-    return Table("fold", np.array(words, np.int64), -(-count * element_size(reads) // (16 * _THREADS)))
+    words = [target, count, op, writes, divisor, len(sources), *sources]
+    blocks = -(-count * element_size(reads) // (16 * _THREADS))
+    return Table("fold", element_number(reads), np.array(words, np.int64), blocks)

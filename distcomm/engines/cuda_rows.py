@@ -8,7 +8,7 @@ import numpy as np
 
 from distcomm.plan.runs import DST, SRC, Dim, Run, in_order
 
-_DENSE, _STRIDED, _CAST, _WEAVE, _UNWEAVE = range(5)
+_DENSE, _STRIDED, _VAST, _CAST, _WEAVE, _UNWEAVE = range(6)
 BLOCK_BYTES = 16 << 10
 _FANNED_BLOCK_BYTES = 4 << 10  # read by a block that writes it many times
 _CAST_BLOCK = 4096  # elements
@@ -33,6 +33,7 @@ class Rows:
         self._starts: list[int] = []
         self._counts: list[int] = []
         self.blocks = 0
+        self.variant = 1  # of the kernel: a byte for each way, with a bit for each word size
         ordered = [run if run.pieces is not None else in_order(run, DST) for run in runs]
         at = 0
         while at < len(ordered):
@@ -46,6 +47,7 @@ class Rows:
         self._counts.append(blocks)
         self._words += (way, self.blocks, run.src, run.src_offset, run.dst, run.dst_offset, *fields)
         self.blocks += blocks
+        self.variant |= (fields[0] if way in (_WEAVE, _UNWEAVE) else 1) << 8 * way
 
     def _add_run(self, run: Run) -> int:
         row, dims = _rows_of(run)
@@ -79,7 +81,7 @@ class Rows:
         vectors = not pieces and gcd(16, dense, *fan, *(dim[DST] for dim in outer)) == 16
         total, block = row * prod(dim[0] for dim in dims), BLOCK_BYTES if len(fan) == 1 else _FANNED_BLOCK_BYTES
         fields = (total, block, row, grain, vectors, len(fan), len(pieces) // 3, *flat_dims(dims), *fan, *pieces)
-        self._add(_STRIDED, run, -(-total // block), *fields)
+        self._add(_VAST if total >> 31 else _STRIDED, run, -(-total // block), *fields)
 
     def _add_transpose(self, run: Run, size: int, dims: list[Dim]) -> bool:
         *outer, across = dims

@@ -4,7 +4,11 @@
 
 constexpr int kBlockBytes = 16 << 10, kCastBlock = 4096, kMaxStrands = 64;
 
-enum Way { kDense, kStrided, kCast, kWeave, kUnweave };
+enum Way { kDense, kStrided, kVast, kCast, kWeave, kUnweave };
+
+// VARIANT has a bit for each way and word size that the table uses. The code for the others is left out, which spares
+// most of the compiling, and registers.
+DEVICE constexpr bool used(int way, int size = 1) { return (u64)VARIANT >> 8 * way & size; }
 
 struct Head {
   i64 way, first_block, src_slot, src_offset, dst_slot, dst_offset;
@@ -76,6 +80,7 @@ DEVICE void copy_units(const Strided& run, char* dst, const char* src, i64 block
   constexpr int kWords = sizeof(Unit) / sizeof(Word), kAtOnce = kWords > 1 ? 1 : 2;
   const i64 *fan = after_axes(run.axes), *pieces = fan + run.fans;
   const Index end = min(run.bytes, (block + 1) * run.block_bytes), step = kThreads * sizeof(Unit);
+#pragma unroll 1
   for (Index first = block * run.block_bytes + threadIdx.x * sizeof(Unit); first < end; first += kAtOnce * step) {
     union {
       Unit unit;
@@ -94,6 +99,7 @@ DEVICE void copy_units(const Strided& run, char* dst, const char* src, i64 block
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k)
       if (first + k * step < end)
+#pragma unroll 2
         for (int copy = 0; copy < run.fans; ++copy) *(Unit*)(dst + target[k] + fan[copy]) = held[k].unit;
   }
 }
@@ -101,7 +107,7 @@ DEVICE void copy_units(const Strided& run, char* dst, const char* src, i64 block
 DEVICE void copy_strided(const Strided& run, char* dst, const char* src, i64 block) {
   with_word(run.grain | (u64)dst | (u64)src, [&](auto word) {
     using Word = decltype(word);
-    if (run.bytes >> 31)  // 64-bit division is slow, so only these runs pay for it
+    if (used(kVast) && run.way == kVast)  // 64-bit division is slow, so only these runs pay for it
       copy_units<u64, Word, Word>(run, dst, src, block);
     else if (sizeof word < 16 && run.vectors && (u64)dst % 16 == 0)
       copy_units<u32, Word, uint4>(run, dst, src, block);
@@ -114,6 +120,7 @@ DEVICE void copy_cast(const Cast& run, char* dst, const char* src, i64 block) {
   const u64 end = min(run.count, (block + 1) * kCastBlock);
   with_float(number_of(run.from), [&](auto from) {
     with_float(number_of(run.to), [&](auto to) {
+#pragma unroll 1
       for (u64 index = block * kCastBlock + threadIdx.x; index < end; index += kThreads) {
         Offsets at = offsets(run.axes, index);
         narrow(widen(read<decltype(from)>(src + at.src)), to);
@@ -200,17 +207,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 6) distcomm_copy(const i6
   if (head.way == kDense) {
     const i64 start = block * kBlockBytes, bytes = ((const Strided&)head).bytes;
     if (dst) copy_dense(dst + start, src + start, min((i64)kBlockBytes, bytes - start));
-  } else if (head.way == kStrided) {
+  } else if ((used(kStrided) || used(kVast)) && head.way <= kVast) {
     if (dst) copy_strided((const Strided&)head, dst, src, block);
-  } else if (head.way == kCast) {
+  } else if (used(kCast) && head.way == kCast) {
     if (dst) copy_cast((const Cast&)head, dst, src, block);
   } else {
     const Weave& run = (const Weave&)head;
     with_word(run.size, [&](auto word) {
       using T = decltype(word);
-      if constexpr (sizeof word < 16)
-        head.way == kWeave ? weave<T, true>(run, dst, src, addresses, block, (T*)tile, strands)
-                           : weave<T, false>(run, dst, src, addresses, block, (T*)tile, strands);
+      if constexpr (used(kWeave, sizeof word))
+        if (head.way == kWeave) weave<T, true>(run, dst, src, addresses, block, (T*)tile, strands);
+      if constexpr (used(kUnweave, sizeof word))
+        if (head.way == kUnweave) weave<T, false>(run, dst, src, addresses, block, (T*)tile, strands);
     });
   }
 }

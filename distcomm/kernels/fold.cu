@@ -1,9 +1,9 @@
 // The GPU's reduce engine: folds dense slots of staging memory in order, 16 bytes of each to a thread.
-// engines/cuda.py writes the table.
+// engines/cuda.py writes the table, and defines VARIANT as the sources' Number.
 #include "numbers.cuh"
 
 struct Fold {
-  i64 target, count, op, reads, writes, divisor, sources, source[1];
+  i64 target, count, op, writes, divisor, sources, source[1];
 };
 
 template <class T, int N>
@@ -31,7 +31,7 @@ DEVICE void fold(const Fold& table) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) distcomm_fold(const Fold* table, char* const*) {
-  const int reads = number_of(table->reads), writes = number_of(table->writes);
+  const int reads = VARIANT, writes = number_of(table->writes);
   if (is_float(reads))
     with_float(reads, [&](auto from) { with_float(writes, [&](auto to) { fold<decltype(from), decltype(to)>(*table); }); });
   else

@@ -16,7 +16,6 @@ constexpr int kThreads = 256;
 enum Number { kBool = 1, kI8, kI16, kI32, kI64, kU8, kU16, kU32, kU64, kF16, kBF16, kF32, kF64, kC64, kC128 };
 enum Op { kSum, kProd, kMin, kMax };
 
-DEVICE int size_of(i64 element) { return element & 0xff; }
 DEVICE int number_of(i64 element) { return element >> 8 & 0xff; }
 
 // A negative slot's offset is an address. Null is an output that is skipped.
@@ -32,6 +31,7 @@ struct Offsets {
 template <class Index>
 DEVICE Offsets inner_offsets(const i64* axes, Index& index) {
   Offsets at{0, 0};
+#pragma unroll 1
   for (int axis = (int)axes[0] - 1; axis > 0; --axis) {
     const i64* dim = axes + 1 + 3 * axis;
     Index outer = index / (Index)dim[0], within = index - outer * (Index)dim[0];

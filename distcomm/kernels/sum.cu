@@ -1,9 +1,9 @@
 // Sums over the copies that tile made: a thread for each element of the result, adding in the CPU's order.
-// engines/cuda.py writes the table.
+// engines/cuda.py writes the table, and defines VARIANT as the elements' Number.
 #include "numbers.cuh"
 
 struct Sum {
-  i64 src_slot, src_offset, dst_slot, dst_offset, element, count, axes[1];  // then the axes of the copies
+  i64 src_slot, src_offset, dst_slot, dst_offset, count, axes[1];  // then the axes of the copies
 };
 
 template <class T>
@@ -34,5 +34,5 @@ extern "C" __global__ void __launch_bounds__(kThreads) distcomm_sum(const Sum* t
   const char* src = locate(addresses, table->src_slot, table->src_offset);
   if (!dst) return;
   auto visit = [&](auto value) { sum<decltype(value)>(*table, dst, src); };
-  is_float(number_of(table->element)) ? with_float(number_of(table->element), visit) : with_other(number_of(table->element), visit);
+  is_float(VARIANT) ? with_float(VARIANT, visit) : with_other(VARIANT, visit);
 }

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,19 @@ from support.ranks import host_of_world_rank
 def _learn_the_hosts():
     """It blocks in MPI, so it runs before any test can leave a rank behind."""
     host_of_world_rank()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _let_nccl_share_a_gpu():
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    from mpi4py import MPI
+
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("DISTCOMM_GPU_TRANSPORT") == "nccl":
+            patch.setenv("NCCL_HOSTID", f"rank{MPI.COMM_WORLD.rank}")
+            patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+            patch.setenv("NCCL_IB_DISABLE", "1")
+        yield
 
 
 @pytest.fixture

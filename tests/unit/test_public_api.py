@@ -43,9 +43,9 @@ SIGNATURES = {
     "Group.shard": "x, *, axis=0, sizes=None, dtype=None, copy=True, out=None, async_op=False",
     "Group.all_gather_object": "obj, *, async_op=False",
     "Group.broadcast_object": "obj, root=0, *, async_op=False",
-    "Group.send": "x, to, *, tag=0, async_op=False",
-    "Group.recv": "source, *, tag=0, out=None, async_op=False",
-    "Group.sendrecv": "x, to, source, *, tag=0, out=None, async_op=False",
+    "Group.send": "x, to, tag=0, *, async_op=False",
+    "Group.recv": "source, tag=0, *, out=None, async_op=False",
+    "Group.sendrecv": "x, to, source, tag=0, *, out=None, async_op=False",
     "Group.barrier": "*, async_op=False",
     "Group.split": "color, key=None",
     "Group.close": "",
@@ -54,10 +54,14 @@ SIGNATURES = {
     "Ragged": "values, offsets",
     "Ragged.from_lengths": "values, lengths",
     "Pipeline": "group=None",
+    "Pipeline.shard": "*, axis=0, sizes=None, dtype=None",
+    "Pipeline.__call__": "x, *, out=None, async_op=False",
     "Pipeline.bind": "x, *, out=None",
-    "GradientSync": "group, like, op='mean', shard=False, dtype=None, bucket_size=26214400",
+    "BoundStep.__call__": "*, async_op=False",
+    "GradientSync": "world, like, op='mean', shard=False, dtype=None, bucket_size=26214400",
     "GradientSync.push": "name, grad",
     "GradientSync.wait": "",
+    "GradientSync.close": "",
 }
 ATTRIBUTES = {
     "Group": {"rank", "size", "ranks", "local_rank", "local_size"},
@@ -83,10 +87,10 @@ def test_signature(name):
 
 def test_only_intended_names_are_public():
     assert set(dc.__all__) == {name.partition(".")[0] for name in SIGNATURES} | ERRORS
-    for owner in ("Group", "Work", "Ragged", "Pipeline", "GradientSync"):
+    for owner in ("Group", "Work", "Ragged", "Pipeline", "BoundStep", "GradientSync"):
         methods = {name.partition(".")[2] for name in SIGNATURES if name.startswith(f"{owner}.")}
         public = {name for name in dir(getattr(dc, owner)) if not name.startswith("_")}
-        assert public - ATTRIBUTES.get(owner, set()) == methods
+        assert public - ATTRIBUTES.get(owner, set()) == methods - {"__call__"}
 
 
 def test_errors_share_a_base():

@@ -1,0 +1,83 @@
+# Every target sets up its own environment in $(VENV), with MPI from the wheel named by MPI.
+# To use an environment that has distcomm already, name its interpreter: make test USE=python
+PYTHON ?= python3
+VENV ?= .venv
+MPI ?= mpich
+CUDA ?= cuda13
+USE ?= $(VENV)/bin/python
+
+INSTALLED := $(if $(filter file,$(origin USE)),$(VENV)/installed)
+PYTEST := -m pytest -q $(PYTEST_FLAGS)
+RUN := timeout 900 $(USE) -m distcomm run
+SUITE := $(PYTEST) --with-mpi tests/ranks
+ON_GPU := -m "gpu and not large"
+
+.PHONY: install demo lint test test-unit test-ranks test-hosts test-jobs test-gpu test-large soak
+
+install: $(INSTALLED)
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard distcomm/native/*.* distcomm/native/loops/*)
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(MPI) --editable ".[dev]" $(PIP_FLAGS)
+	touch $@
+
+demo: $(INSTALLED)
+	$(RUN) -n 2 examples/digits.py
+	$(USE) -m distcomm bench --quick
+
+lint: $(INSTALLED)
+	$(USE) -m ruff check .
+	$(USE) -m ruff format --check .
+	$(USE) -m mypy
+	$(dir $(USE))lint-imports
+
+test: test-unit test-ranks test-hosts test-jobs
+
+test-unit: $(INSTALLED)
+	$(USE) $(PYTEST) tests/unit
+
+test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3
+
+# ranks-TRANSPORT-COUNT
+ranks-%: $(INSTALLED)
+	DISTCOMM_TRANSPORT=$(word 1,$(subst -, ,$*)) $(RUN) -n $(word 2,$(subst -, ,$*)) $(SUITE)
+
+# MPICH can pretend that one host is several: here 2 + 2, interleaved, and 1 + 3.
+test-hosts: $(INSTALLED)
+	MPIR_CVAR_NUM_CLIQUES=2 MPIR_CVAR_CLIQUES_BY_BLOCK=1 $(RUN) -n 4 $(SUITE)
+	MPIR_CVAR_NUM_CLIQUES=2 $(RUN) -n 4 $(SUITE)
+	HYDRA_LAUNCHER=fork $(RUN) -n 4 --hosts 127.0.0.1:1,127.0.0.2:3 $(SUITE)
+
+test-jobs: $(INSTALLED)
+	$(USE) $(PYTEST) tests/jobs tests/torch_backend
+
+# One GPU is enough. The parts are independent, so `make -j` may be used.
+test-gpu: gpu-unit $(foreach link,ipc host nccl,$(foreach count,1 2 3,gpu-$(link)-$(count)))
+
+$(VENV)/$(CUDA): $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --editable ".[$(CUDA)]"
+	touch $@
+
+# Without a GPU every test would be skipped, and the target would pass.
+gpu-present: $(INSTALLED:installed=$(CUDA))
+	$(USE) -c "import cupy; cupy.cuda.Device(0).synchronize()"
+
+gpu-unit: gpu-present
+	$(USE) $(PYTEST) $(ON_GPU) tests/unit
+
+# gpu-TRANSPORT-COUNT
+gpu-%: gpu-present
+	DISTCOMM_GPU_TRANSPORT=$(word 1,$(subst -, ,$*)) $(RUN) -n $(word 2,$(subst -, ,$*)) $(SUITE) $(ON_GPU)
+
+# More than 2^31 elements: about 12 GB of memory.
+test-large: $(INSTALLED)
+	$(USE) $(PYTEST) -m large tests/unit
+	DISTCOMM_TRANSPORT=shm $(RUN) -n 2 $(SUITE) -m large
+	DISTCOMM_TRANSPORT=mpi $(RUN) -n 2 $(SUITE) -m large
+
+SOAK_CALLS ?= 25000
+soak: $(INSTALLED)
+	$(RUN) -n 2 tests/soak.py --calls $(SOAK_CALLS) --seed 2
+	DISTCOMM_TRANSPORT=mpi $(RUN) -n 3 tests/soak.py --calls $(SOAK_CALLS) --seed 3
+	MPIR_CVAR_NUM_CLIQUES=2 $(RUN) -n 4 tests/soak.py --calls $(SOAK_CALLS) --seed 4
+	$(RUN) -n 5 tests/soak.py --calls $(SOAK_CALLS) --seed 5
