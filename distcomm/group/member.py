@@ -53,8 +53,8 @@ class Member:
     def now(self, job: Callable[[], Result]) -> Result:
         """Runs a collective after those issued before it."""
         if self._queued and not self._worker.is_current():
-            result: Result = self.later(job).wait()
-            return result
+            # The job itself stays on this thread, since the current GPU and streams are the thread's own.
+            self.later(lambda: None).wait()
         self.wire.claims += 1
         try:
             with self._turn:
