@@ -15,7 +15,7 @@ from torch import nn
 import distcomm as dc
 
 STEPS, BATCH, WIDTH, HIDDEN = 60, 96, 32, 128
-RATE, MAX_NORM = 5e-3, 0.25
+RATE, MAX_NORM = 5e-3, 0.1
 
 
 def make_model() -> nn.Module:

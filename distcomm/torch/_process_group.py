@@ -191,7 +191,7 @@ def _terms(tree: Any, opts: _Options) -> tuple[Any, str]:
     name = opts.reduceOp.op.name
     if name == "PREMUL_SUM":
         _, factor = opts.reduceOp.__getstate__()  # 2.11 has no `factor` attribute
-        tree = _map(lambda tensor: tensor.clone().mul_(_as_scalar(factor)), _plain(tree))
+        tree = _map(lambda tensor: torch.mul(tensor, _as_scalar(factor), out=torch.empty_like(tensor)), _plain(tree))
     return tree, _OP_NAMES.get(name, name.lower())
 
 

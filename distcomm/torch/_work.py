@@ -11,6 +11,7 @@ from torch.futures import Future
 
 import distcomm as dc
 
+_NO_GPU = -1
 _this_thread = threading.local()
 
 # Completing a future runs the user's callbacks, which may compute at length or wait for another
@@ -63,19 +64,26 @@ class Work(dist.Work):
         return self.exception() is None
 
     def get_future(self) -> Future[list[torch.Tensor]]:
-        devices = {tensor.device for tensor in self._results if tensor.is_cuda}
-        finished: Future[None] = Future(devices=list(devices))
+        device = next((tensor.get_device() for tensor in self._results if tensor.is_cuda), _NO_GPU)
+        finished: Future[Any] = Future(devices=[] if device == _NO_GPU else [torch.device("cuda", device)])
         # C++ callers such as DDP see an error only if a callback raised it: `set_exception` gives them a value.
         future = finished.then(lambda _: self.result())
-        if self._pending is None or self._pending.done() or hasattr(_this_thread, "runs_callbacks"):
+        if self._pending is None:
+            finished.set_result(self._results)  # with tensors as its value, it follows the stream that the call is on
+        elif self._pending.done() or hasattr(_this_thread, "runs_callbacks"):
             finished.set_result(None)
         else:
-            self._pending._on_done(lambda: _complete(finished))
+            self._pending._on_done(lambda: _complete(finished, device))
         return future
 
 
-def _complete(finished: Future[None]) -> None:
-    try:
-        _callback_thread.submit(finished.set_result, None)
-    except RuntimeError:  # the interpreter is exiting, and has stopped that thread
+def _complete(finished: Future[None], device: int) -> None:
+    def on_device() -> None:
+        if device != _NO_GPU:  # callbacks get the GPU that is current here, and a new thread's is GPU 0
+            torch.cuda.set_device(device)
         finished.set_result(None)
+
+    try:
+        _callback_thread.submit(on_device)
+    except RuntimeError:  # the interpreter is exiting, and has stopped that thread
+        on_device()

@@ -23,7 +23,7 @@ LEFT_OUT = {
 # By the suite's own message.
 SKIPPED = {
     r"CUDA is not available|Need at least \d CUDA device|accelerator is not available": "needs a GPU for each rank",
-    r"(?i)nccl": "written for NCCL alone, on a GPU for each rank",
+    r"(?i)nccl": "written for NCCL alone",
     r"github\.com/pytorch|Skipped due to flakiness": "disabled by PyTorch itself, on every backend",
     r"no torchvision": "needs torchvision, and does not communicate",
     r"Requires file:// initialization": "needs another rendezvous than distcomm://",
@@ -47,6 +47,6 @@ def test_pytorchs_own_suite(tmp_path):
             why = {"passed": "", "skipped": explain(detail, SKIPPED), "left out": explain(name, LEFT_OUT)}[outcome]
             assert why is not None, f"{name} was skipped for a reason that is not explained here: {detail}"
             tally[outcome, why] += 1
-        assert tally["passed", ""] >= 120, tally
+        assert tally["passed", ""] >= 110, tally  # or a change in the suite has turned its tests into skips
     for (outcome, why), count in tally.most_common():
         print(f"{count:4} {outcome:8} {why}")

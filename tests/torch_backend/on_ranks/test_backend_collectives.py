@@ -1,5 +1,8 @@
 """Each torch.distributed call, against the answer computed locally."""
 
+import contextlib
+import tracemalloc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -140,6 +143,24 @@ def test_all_to_all(world, data, call):
     assert_close(found, torch.stack(everyones(data, 2 * world.size)).chunk(world.size, dim=1)[world.rank])
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_in_place_calls_take_no_copy(world, data, call):
+    """DDP's and FSDP2's calls. distcomm would copy an overlapping input into NumPy's memory, which is traced."""
+    whole = data(world.rank, world.size * 2**20)
+    mine = whole.chunk(world.size)[world.rank]
+    tracemalloc.start()
+    try:
+        call(dist.all_reduce, whole)
+        call(dist.broadcast, whole, 0)
+        call(dist.reduce_scatter_tensor, mine, whole, ReduceOp.AVG)
+        call(dist.all_gather_into_tensor, whole, mine)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_close(whole, sum(everyones(data, len(whole))))
+    assert peak < mine.nbytes / 2
+
+
 def test_coalesced_calls(world, data):
     tensors = [data(world.rank, 3), data(world.rank, 2, 2)]
     found = [[torch.zeros_like(tensor) for tensor in tensors] for _ in range(world.size)]
@@ -209,6 +230,56 @@ def test_functional_collectives(world, data):
     lazy = funcol.all_reduce(x, "sum", group)
     dist.all_reduce(lazy)
     assert_close(lazy + 0, sum(rows) * world.size)
+
+
+def test_dtensors_all_to_all(world, data):
+    """What DTensor calls on a GPU to shard along another axis. On a CPU it would gather instead."""
+    whole = data(0, 2 * world.size, 3 * world.size)
+    rows = whole.chunk(world.size, 0)[world.rank]
+    columns = torch.ops._dtensor.shard_dim_alltoall(rows, 0, 1, dist.group.WORLD.group_name)
+    assert_close(columns, whole.chunk(world.size, 1)[world.rank])
+
+
+def blocking(x):
+    dist.all_reduce(x)
+    return x * 2
+
+
+def behind_an_async_call(x):
+    earlier = dist.all_reduce(torch.ones(2**20), async_op=True)
+    doubled = blocking(x)
+    earlier.wait()
+    return doubled
+
+
+def waited_for(x):
+    dist.all_reduce(x, async_op=True).wait()
+    return x * 2
+
+
+def in_a_callback(x):
+    return dist.all_reduce(x, async_op=True).get_future().then(lambda future: future.value()[0] * 2).wait()
+
+
+def future_of_a_blocking_call(x):
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    return dist.group.WORLD.allreduce([x], options).get_future().wait()[0] * 2
+
+
+@pytest.mark.parametrize(
+    "twice_the_sum", [blocking, behind_an_async_call, waited_for, in_a_callback, future_of_a_blocking_call]
+)
+def test_a_call_follows_what_came_before(twice_the_sum, world, device):
+    """On a GPU, that is a slow kernel on a stream other than the default."""
+    x = torch.zeros(2**20, device=device)
+    for step in range(1, 4):
+        if x.is_cuda:
+            torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()) if x.is_cuda else contextlib.nullcontext():
+            if x.is_cuda:
+                torch.cuda._sleep(50_000_000)
+            assert (twice_the_sum(x.fill_(step)) == 2 * step * world.size).all()
 
 
 DIFFERENTIABLE = {
