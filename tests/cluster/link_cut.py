@@ -25,7 +25,7 @@ def cut_once_data_flows():
 world = dc.init()
 if world.rank == 0:
     # Slow enough that the call is far from over at the cut.
-    subprocess.run("tc qdisc add dev eth0 root tbf rate 100mbit burst 256kb latency 50ms".split(), check=True)
+    subprocess.run("tc qdisc add dev eth0 root tbf rate 100mbit burst 256kb latency 50ms", shell=True, check=True)
     threading.Thread(target=cut_once_data_flows, daemon=True).start()
 try:
     world.all_reduce(np.ones(32 << 20, np.float32))

@@ -1,4 +1,4 @@
-"""Runs the three main collectives, and writes the bytes that host1 sent and received in each over the least possible."""
+"""Writes the bytes that host1 sends and receives in each main collective, and in MPI's own, over the least possible."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from mpi4py import MPI
 
 import distcomm as dc
 
@@ -39,6 +40,12 @@ reduced = measure("all_reduce", size, lambda: world.all_reduce(mine))
 for expected, flat, whole in zip(sums, gathered, reduced, strict=True):
     np.testing.assert_array_equal(flat, expected.ravel())
     np.testing.assert_array_equal(whole, expected)
+
+whole = np.ones(8 << 20, np.float32)
+part, comm = whole[: whole.size // world.size].copy(), MPI.COMM_WORLD
+measure("MPI Reduce_scatter_block", whole.nbytes / 2, lambda: comm.Reduce_scatter_block(whole, part))
+measure("MPI Allgather", whole.nbytes / 2, lambda: comm.Allgather(part, whole))
+measure("MPI Allreduce", whole.nbytes, lambda: comm.Allreduce(MPI.IN_PLACE, whole))
 
 if world.rank == 0:
     Path(sys.argv[1]).write_text(json.dumps(ratios))

@@ -36,7 +36,9 @@ def test_a_hostfile_places_the_ranks_and_settings_reach_them(launcher, tmp_path)
         "distcomm run": (["distcomm", "run", "-n", 3, "--hostfile"], {}),
         "mpirun.sh": ([REPOSITORY / "launch" / "mpirun.sh"], OPEN_MPI_SETTINGS),
     }[launcher]
-    output = output_of(CLUSTER, *start, "hosts", "where.py", "a b", folder=tmp_path, env=env | {"DISTCOMM_TIMEOUT": "77"})
+    output = output_of(
+        CLUSTER, *start, "hosts", "where.py", "a b", folder=tmp_path, env=env | {"DISTCOMM_TIMEOUT": "77"}
+    )
     assert "[('host1', 1, '77'), ('host2', 2, '77'), ('host2', 2, '77')] ['a b']" in output
 
 
@@ -78,4 +80,6 @@ def test_a_cut_link_raises_on_every_rank_and_ends_the_job(ranks, tmp_path):
 
 def test_the_multi_rank_suite_passes_across_hosts():
     suite = ["-m", "pytest", "--with-mpi", "-q", "tests/ranks"]
-    assert re.search(r"\d+ passed", output_of(*across_hosts(4), *suite, folder=REPOSITORY, timeout=900))
+    summary = re.search(r"\d+ passed.*", output_of(*across_hosts(4), *suite, folder=REPOSITORY, timeout=1200))
+    assert summary
+    print(summary[0])

@@ -83,7 +83,8 @@ def test_one_rank_gets_every_core_with_no_mpiexec_on_path(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("moment", "how", "code"), [("before", "exit", 5), ("before", "raise", 1), ("during", "raise", 1), ("after", "exit", 5)]
+    ("moment", "how", "code"),
+    [("before", "exit", 5), ("before", "raise", 1), ("during", "raise", 1), ("after", "exit", 5)],
 )
 def test_one_ranks_failure_ends_the_job_with_its_exit_code(moment, how, code, tmp_path):
     script = write(tmp_path / "fail.py", FAIL_ON_RANK_1)

@@ -39,6 +39,12 @@ def test_doctor_warns_of_the_other_mpiexec_on_path(other_mpiexec):
     assert f"{other_mpiexec.with_name('mpirun')} belongs to" in output
 
 
+def test_doctor_reports_the_other_mpis_launcher(other_mpiexec):
+    process = run_command(other_mpiexec, "-n", 2, sys.executable, "-m", "distcomm", "doctor", env=OPEN_MPI_SETTINGS)
+    assert process.returncode != 0, process.stdout
+    assert "remedy: wrong launcher" in process.stdout
+
+
 def test_srun_tasks_that_cannot_find_each_other_are_refused():
     output = output_of("python", "-c", PRINT_SIZE, env={"SLURM_STEP_NUM_TASKS": "4"}, exit_code=1)
     assert "wrong launcher: Slurm's srun" in output
