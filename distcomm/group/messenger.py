@@ -135,7 +135,7 @@ class Messenger:
             raise error
 
         def sending() -> Steps:
-            yield from transfers.sending(self._channel, to, tag, half, binding, handoff)
+            yield from transfers.sending(self._member.presence, to, tag, half, binding, handoff)
             return None, sum(half.sizes)
 
         try:

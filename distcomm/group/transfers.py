@@ -15,6 +15,7 @@ from distcomm.engines.passes import Pass
 from distcomm.engines.streams import Handoff
 from distcomm.errors import PeerError
 from distcomm.group.agreement import describe, describe_failure
+from distcomm.group.presence import Presence
 from distcomm.plan.compose import Plan, only_device, place_results
 from distcomm.plan.message import CHUNK_BYTES, chunk_sizes, message_bytes, message_chunks
 from distcomm.plan.runs import DST, SRC, Run
@@ -75,9 +76,15 @@ class Half(Program):
             self._passes[at].run(tensors, self.resident_addresses(tensors))
 
 
-def sending(channel: Channel, peer: int, tag: int, half: Half, binding: Binding, handoff: Handoff) -> Steps:
+def sending(presence: Presence, peer: int, tag: int, half: Half, binding: Binding, handoff: Handoff) -> Steps:
+    channel = presence.channel
     requests = deque([channel.comm.Isend(half.description, peer, tag)])
     for at in range(len(half.sizes)):
+        if at >= _IN_FLIGHT:  # over TCP, sends complete with nobody receiving, and pile up at the peer
+            presence.read_notes()
+            if peer in presence.silent:
+                channel.unfinished.append((requests, binding))
+                raise PeerError(f"rank {peer} {presence.left[peer]['reason']}")
         memory, buffered = half.memory(at, binding, channel)
         if buffered:
             half.copy(at, binding, memory, handoff)
