@@ -43,9 +43,15 @@ ranks-%: $(INSTALLED)
 	DISTCOMM_TRANSPORT=$(word 1,$(subst -, ,$*)) $(RUN) -n $(word 2,$(subst -, ,$*)) $(SUITE)
 
 # MPICH can pretend that one host is several: here 2 + 2, interleaved, and 1 + 3.
-test-hosts: $(INSTALLED)
+test-hosts: hosts-blocks hosts-interleaved hosts-uneven
+
+hosts-blocks: $(INSTALLED)
 	MPIR_CVAR_NUM_CLIQUES=2 MPIR_CVAR_CLIQUES_BY_BLOCK=1 $(RUN) -n 4 $(SUITE)
+
+hosts-interleaved: $(INSTALLED)
 	MPIR_CVAR_NUM_CLIQUES=2 $(RUN) -n 4 $(SUITE)
+
+hosts-uneven: $(INSTALLED)
 	HYDRA_LAUNCHER=fork $(RUN) -n 4 --hosts 127.0.0.1:1,127.0.0.2:3 $(SUITE)
 
 test-jobs: $(INSTALLED)

@@ -65,7 +65,7 @@ class GpuExchange:
         if not 0 <= tick - stage < len(self._rounds):
             return None
         batch, round = self._rounds[tick - stage]
-        return (batch, round, batch.count(lane, round)) if batch.count(lane, round) else None
+        return (batch, round, batch.chunk_length(lane, round)) if batch.chunk_length(lane, round) else None
 
     def _runs(self, batch: Batch, lane: int, round: int, side: int, address: int) -> list[Run]:
         """Packs a chunk to `address` if that is the DST side; unpacks it if the SRC."""

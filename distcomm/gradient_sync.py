@@ -111,7 +111,8 @@ class GradientSync:
         for bucket in self._buckets[len(self._sent) :]:
             self._send(bucket)
         sent, self._sent, self._pushed = self._sent, [], {}
-        reduced, errors = {}, []
+        reduced: dict[Any, Any] = {}
+        errors = []
         for work in sent:
             try:
                 reduced |= work.wait()

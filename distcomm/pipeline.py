@@ -36,9 +36,9 @@ class Pipeline:
     def __init__(self, group: Group | None = None) -> None:
         if not isinstance(group, Group | None):
             raise TypeError(f"Pipeline: group must be a Group or None, not {type(group).__name__}")
-        self._group = group
+        self._group, self._calls = group, group._calls if group else None
         self._stages: Stages = ()
-        self._segments = Segments((), group and group._calls)
+        self._segments = Segments((), self._calls)
 
     def __repr__(self) -> str:
         return "Pipeline()" + "".join(f".{name}({', '.join(map(repr, values))})" for name, *values in self._stages)
@@ -46,7 +46,7 @@ class Pipeline:
     def _then(self, *stage: Any) -> "Pipeline":
         longer = copy.copy(self)
         longer._stages = (*self._stages, frozen(stage))
-        longer._segments = Segments(longer._stages, self._group and self._group._calls)
+        longer._segments = Segments(longer._stages, self._calls)
         return longer
 
     def _among(self, name: str) -> Group:

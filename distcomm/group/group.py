@@ -85,7 +85,7 @@ class Group:
     def split(self, color: int | None, key: int | None = None) -> "Group | None":
         """A new group of the ranks that pass this `color`, ordered by `key` and then by rank; None for None."""
         site = split_site(self._calls, color, key)
-        return site and Group(site)
+        return Group(site) if site else None
 
     def close(self) -> None:
         """Leaves the group without waiting for the other ranks. Collectives and sends under way still finish."""

@@ -7,6 +7,8 @@
 
 #include <cstring>
 
+#include "cupy_array.h"
+
 namespace distcomm {
 namespace {
 
@@ -48,7 +50,6 @@ struct {
   int max_depth;
   const DLPackExchange* torch_exchange;
   Member requires_grad, is_neg, is_conj;
-  Member data, pointer, device, dtype, shape, strides, contiguous;
 } known;
 
 PyTypeObject* keep_type(nb::handle type) { return (PyTypeObject*)type.inc_ref().ptr(); }
@@ -75,12 +76,10 @@ void know_basics(nb::handle ndarray, nb::handle ragged, nb::handle adapt, int ma
   known.max_depth = max_depth;
 }
 
-void know_cupy(nb::handle ndarray) {
-  nb::object pointer = nb::module_::import_("cupy.cuda").attr("MemoryPointer");
-  known.data = {ndarray, "data"}, known.dtype = {ndarray, "dtype"}, known.shape = {ndarray, "shape"};
-  known.strides = {ndarray, "strides"}, known.contiguous = {ndarray, "_c_contiguous"};
-  known.pointer = {pointer, "ptr"}, known.device = {pointer, "device_id"};
-  known.cupy = keep_type(ndarray);
+bool know_cupy(nb::handle sample) {
+  const bool direct = CuPyArray::learn_layout(sample);
+  known.cupy = keep_type(sample.type());
+  return direct;
 }
 
 void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enabled) {
@@ -185,23 +184,11 @@ class Reader {
   }
 
   void cupy(PyObject* object) {
-    int64_t shape[kMaxDims], strides[kMaxDims];
-    auto read_tuple = [](nb::object tuple, int64_t* values) {
-      int ndim = std::min<int>(kMaxDims, PyTuple_GET_SIZE(tuple.ptr()));
-      for (int axis = 0; axis < ndim; ++axis) values[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), axis));
-      return ndim;
-    };
-    nb::object data = known.data.get(object), held = known.dtype.get(object);
-    auto* dtype = (PyArray_Descr*)held.ptr();
-    int ndim = read_tuple(known.shape.get(object), shape);
-    if (known.contiguous.get(object).is(Py_True))
-      for (int64_t axis = ndim - 1, stride = dtype->elsize; axis >= 0; stride *= shape[axis--]) strides[axis] = stride;
-    else
-      read_tuple(known.strides.get(object), strides);
-    uint64_t device = PyLong_AsLong(known.device.get(data.ptr()).ptr()) & 0xff;
-    tensors_.cupy_device = device;
-    hash_.add(kCuPy + ((uint64_t)dtype->type_num << 32 | dtype->byteorder << 24 | device << 16 | ndim << 8));
-    add(object, (char*)PyLong_AsVoidPtr(known.pointer.get(data.ptr()).ptr()), dtype->elsize, ndim, shape, strides, 1);
+    const CuPyArray array(object);
+    auto* dtype = (PyArray_Descr*)array.dtype;
+    tensors_.cupy_device = array.device;
+    hash_.add(kCuPy + ((uint64_t)dtype->type_num << 32 | dtype->byteorder << 24 | (array.device & 0xff) << 16 | array.ndim << 8));
+    add(object, array.data, dtype->elsize, array.ndim, array.shape, array.strides, 1);
   }
 
   bool torch(PyObject* object, bool vetted) {

@@ -32,7 +32,7 @@ struct Hash {
 
 // What the reader is told by distcomm/tensors/. Each library is registered when its first tensor shows up.
 void know_basics(nb::handle ndarray, nb::handle ragged, nb::handle adapt, int max_depth);
-void know_cupy(nb::handle ndarray);
+bool know_cupy(nb::handle sample);  // as CuPyArray::learn_layout
 void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enabled);
 
 struct Span {

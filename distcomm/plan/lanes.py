@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     inputs: list[Stream | None]
     outputs: list[Stream | None]
 
-    def count(self, lane: int, round: int) -> int:
+    def chunk_length(self, lane: int, round: int) -> int:
         return max(0, min(self.chunk, self.lengths[lane] - round * self.chunk))
 
 

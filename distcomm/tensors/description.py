@@ -20,9 +20,12 @@ def _plain(key: Any) -> Any:
         return tuple(map(_plain, key))
     if isinstance(key, str):
         return str.__str__(key)  # an enum's value, not its name
-    for kind in (int, bytes, float):
-        if isinstance(key, kind) and (kind is not float or np.isfinite(key)):
-            return kind(key)
+    if isinstance(key, bytes):
+        return bytes(key)
+    if isinstance(key, int):
+        return int(key)
+    if isinstance(key, float) and np.isfinite(key):
+        return float(key)
     raise TypeError(f"the key {key!r} cannot travel; keys are strings, numbers, bytes, None and tuples of them")
 
 

@@ -22,8 +22,14 @@ def load_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise DistcommError(f"GPU tensors need CuPy: install distcomm's extra cuda12 or cuda13 ({error})") from None
-    _native.know_cupy(cupy.ndarray)
+    _native.know_cupy(cupy_sample(cupy))
     return cupy
+
+
+def cupy_sample(cupy: Any) -> Any:
+    """An array whose fields can be told apart by their values. Its memory and its device do not exist."""
+    memory = cupy.cuda.UnownedMemory(0x5EED_0000_1000, 1 << 20, None, device_id=77)
+    return cupy.ndarray((3, 5, 7, 11, 13), np.float32, cupy.cuda.MemoryPointer(memory, 0))
 
 
 @cache

@@ -8,6 +8,8 @@ from support.kinds import assert_same
 from support.streams import keep_busy, user_stream
 
 import distcomm as dc
+from distcomm import _native
+from distcomm.tensors.libraries import cupy_sample, load_cupy
 
 pytestmark = pytest.mark.gpu
 
@@ -76,6 +78,21 @@ def test_a_bound_pipeline_can_be_captured_in_a_graph(gpu_kind):
                 tensor[...] = source
             graph.launch(stream)
             assert_same(out, np.tile(np.stack(fresh, -1), (2, 1)))
+
+
+def test_cupy_arrays_are_read_directly():
+    """If this fails, CuPy has changed its layout: results stay right, but long lists get slower."""
+    cupy = load_cupy()
+    assert _native.know_cupy(cupy_sample(cupy))
+
+
+def test_cupy_arrays_are_read_by_their_attributes_if_the_layout_is_unknown():
+    cupy, x = load_cupy(), values((4, 6))
+    try:
+        assert not _native.know_cupy(cupy.ndarray((1, 1), np.int8))  # its shape and its strides cannot be told apart
+        assert_same(dc.tile(cupy.asarray(x).T[::2], 2), np.tile(x.T[::2], 2))
+    finally:
+        _native.know_cupy(cupy_sample(cupy))
 
 
 def test_devices_cannot_be_joined(gpu_kind):
