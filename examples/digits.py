@@ -10,7 +10,7 @@ import argparse
 from typing import Any
 
 import numpy as np
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits  # type: ignore[import-untyped]
 
 import distcomm as dc
 

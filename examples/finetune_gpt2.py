@@ -6,6 +6,7 @@ This is an ordinary PyTorch script: distcomm appears only in the import and in i
 Dropout is off and the batches are fixed, so all backends print the same losses within rounding.
 """
 
+# mypy: disable-error-code="no-any-return"
 import argparse
 from pathlib import Path
 

@@ -7,6 +7,7 @@ Ragged with one sequence per expert. Its lengths travel with it: no padding, no 
 no separate exchange of counts.
 """
 
+# mypy: disable-error-code="no-any-return"
 import numpy as np
 
 import distcomm as dc

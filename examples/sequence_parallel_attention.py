@@ -8,6 +8,7 @@ Several query heads share a key and value head, which must be repeated before he
 A Pipeline folds that repeat into the exchange, so the repeated tensors are never built.
 """
 
+# mypy: disable-error-code="no-any-return"
 import numpy as np
 
 import distcomm as dc

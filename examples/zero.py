@@ -6,6 +6,7 @@ Every rank computes with the whole model in bfloat16 but keeps only its shard of
 and of AdamW's state. PyTorch does the maths; torch.distributed is not involved.
 """
 
+# mypy: disable-error-code="no-any-return, no-untyped-call"
 import argparse
 from collections.abc import Iterator
 
@@ -71,6 +72,7 @@ def train(world: dc.Group, device: torch.device) -> tuple[nn.Module, list[float]
         losses.append(world.all_reduce(loss.item()))
         if world.rank == 0 and (len(losses) == 1 or len(losses) % 10 == 0):
             print(f"step {len(losses):2}/{STEPS}  loss {losses[-1]:.4f}", flush=True)
+    sync.close()
     return model, losses
 
 

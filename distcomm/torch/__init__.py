@@ -4,6 +4,7 @@ Start it under an MPI launcher with `init_process_group("distcomm", init_method=
 """
 
 import torch.distributed as _dist
+from torch.distributed.rendezvous import register_rendezvous_handler as _register_rendezvous
 
 from distcomm.torch import _process_group, _startup
 
@@ -12,4 +13,4 @@ __all__: list[str] = []
 _dist.Backend.register_backend(
     _process_group.BACKEND, _startup.create_process_group, extended_api=True, devices=_process_group.DEVICE_TYPES
 )
-_dist.register_rendezvous_handler(_process_group.BACKEND, _startup.rendezvous)  # type: ignore[no-untyped-call]
+_register_rendezvous(_process_group.BACKEND, _startup.rendezvous)  # type: ignore[no-untyped-call]

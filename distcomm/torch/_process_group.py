@@ -1,4 +1,4 @@
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 """PyTorch's `ProcessGroup` on a distcomm `Group`: each method is one call, with PyTorch's buffers as `out`.
 
 PyTorch looks these methods up by name, from C++ as well, and 2.11 and 2.13 use different names for some.
@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import distcomm as dc
@@ -28,8 +29,8 @@ class ProcessGroup(dist.ProcessGroup):
     supports_splitting = False
     supports_coalescing = False
 
-    def __init__(self, group: dc.Group, store: dist.Store) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[call-arg, arg-type]
+    def __init__(self, group: dc.Group, store: Store) -> None:
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self._group = group
         self._store = store
         self._name = ""
@@ -142,7 +143,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupName(self, name: str) -> None:
         self._name = name
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     @property
@@ -158,8 +159,8 @@ class ProcessGroup(dist.ProcessGroup):
     abort = shutdown
 
     def _cut(self, tensor: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
-        tensor = _plain(tensor)
-        return tensor.split_with_sizes(sizes) if sizes else tensor.tensor_split(self._group.size)
+        plain: Tensor = _plain(tensor)
+        return plain.split_with_sizes(sizes) if sizes else plain.tensor_split(self._group.size)
 
     def _list_on_root(self, lists: list[list[Tensor]], opts: _Options) -> list[Any]:
         return _only(lists) if self._group.rank == opts.rootRank else [None] * self._group.size

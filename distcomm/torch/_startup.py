@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore, _DistributedBackendOptions
 from torch.distributed.constants import default_pg_timeout
 
 import distcomm as dc
@@ -22,7 +22,7 @@ _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.005
 
 
-def rendezvous(url: str, timeout: timedelta = default_pg_timeout) -> Iterator[tuple[dist.Store, int, int]]:
+def rendezvous(url: str, timeout: timedelta = default_pg_timeout) -> Iterator[tuple[Store, int, int]]:
     """Yields an empty store that all ranks share, this rank, and the number of ranks."""
     with dc.init(**_settings(timeout)) as world:
         claimed = dict(parse_qsl(urlparse(url).query))
@@ -33,8 +33,8 @@ def rendezvous(url: str, timeout: timedelta = default_pg_timeout) -> Iterator[tu
         hosts = world.all_gather_object(socket.gethostname())
         one_host = len(set(hosts)) == 1
         port, prefix = world.broadcast_object((_serve_store(one_host), uuid.uuid4().hex) if world.rank == 0 else None)
-        store = dist.TCPStore(_LOOPBACK if one_host else hosts[0], port, timeout=timeout)
-        found = dist.PrefixStore(prefix, store), world.rank, world.size
+        store = TCPStore(_LOOPBACK if one_host else hosts[0], port, timeout=timeout)
+        found = PrefixStore(prefix, store), world.rank, world.size
     yield found
 
 
@@ -80,7 +80,7 @@ def _serve_store(one_host: bool) -> int:
     """Starts the job's one store server and returns its port. It has no authentication, so loopback if possible."""
     listener = socket.create_server((_LOOPBACK if one_host else "", 0), backlog=socket.SOMAXCONN)
     port: int = listener.getsockname()[1]
-    server = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    server = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     # Other ranks may need it after this one's script has ended. MPI keeps its attributes until it is finalised.
     world = load_mpi().COMM_WORLD
     world.Set_attr(world.Create_keyval(), server)

@@ -26,7 +26,7 @@ _callback_thread = ThreadPoolExecutor(
 class Work(dist.Work):
     """A call that fills `results`. `pending` is `None` if it ran synchronously."""
 
-    def __init__(self, pending: "dc.Work[Any] | None", results: list[torch.Tensor]) -> None:
+    def __init__(self, pending: dc.Work | None, results: list[torch.Tensor]) -> None:
         super().__init__()
         self._pending = pending
         self._results = results
