@@ -26,26 +26,36 @@ def _rows_of(run: Run) -> tuple[int, list[Dim]]:
 
 
 class Rows:
-    """The table starts with each block's row; a row starts with its way, its first block and its two addresses."""
+    """The table starts with each block's row and its number there. A row starts with its way and its two addresses."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._words: list[int] = []
         self._starts: list[int] = []
         self._counts: list[int] = []
+        self._bands: list[int] = []  # by row; a band's rows are strided, and interleave in one tensor
+        self._last: Run | None = None  # the last row's run, if that is strided
         self.blocks = 0
-        self.variant = 1  # of the kernel: a byte for each way, with a bit for each word size
+        self.variant = 0  # of the kernel: a byte for each way, with a bit for each word size
         ordered = [run if run.pieces is not None else in_order(run, DST) for run in runs]
         at = 0
         while at < len(ordered):
             at += self._add_band(ordered, at) or self._add_run(ordered[at])
 
     def table(self) -> Any:
-        return np.concatenate([np.repeat(self._starts, self._counts) + self.blocks, self._words]).astype(np.int64)
+        """The rows of a band take turns, so that the pieces of a cache line are written at about the same time."""
+        counts = np.array(self._counts)
+        numbers = np.arange(self.blocks) - np.repeat(np.cumsum(counts) - counts, counts)
+        order = np.argsort(np.repeat(self._bands, counts) + numbers / np.repeat(counts, counts), kind="stable")
+        entries = np.repeat(self._starts, counts) + self.blocks + (numbers << 32)
+        return np.concatenate([entries[order], self._words]).astype(np.int64)
 
     def _add(self, way: int, run: Run, blocks: int, *fields: int) -> None:
         self._starts.append(len(self._words))
         self._counts.append(blocks)
-        self._words += (way, self.blocks, run.src, run.src_offset, run.dst, run.dst_offset, *fields)
+        last, self._last = self._last, run if way in (_STRIDED, _VAST) else None
+        joins = last and self._last and (last.src == run.src or last.dst == run.dst)
+        self._bands.append(self._bands[-1] if joins else len(self._bands))
+        self._words += (way, run.src, run.src_offset, run.dst, run.dst_offset, *fields)
         self.blocks += blocks
         self.variant |= (fields[0] if way in (_WEAVE, _UNWEAVE) else 1) << 8 * way
 

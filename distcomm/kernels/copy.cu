@@ -11,7 +11,7 @@ enum Way { kDense, kStrided, kVast, kCast, kWeave, kUnweave };
 DEVICE constexpr bool used(int way, int size = 1) { return (u64)VARIANT >> 8 * way & size; }
 
 struct Head {
-  i64 way, first_block, src_slot, src_offset, dst_slot, dst_offset;
+  i64 way, src_slot, src_offset, dst_slot, dst_offset;
 };
 struct Strided : Head {
   i64 bytes, block_bytes, row, grain, vectors, fans, pieces, axes[1];  // then the fan's distances, then the pieces
@@ -77,30 +77,24 @@ DEVICE Offsets place(const Strided& run, const i64* pieces, Index position) {
 // A thread reads one Unit as Words, wherever they lie, and writes it whole to each place of the fan.
 template <class Index, class Word, class Unit>
 DEVICE void copy_units(const Strided& run, char* dst, const char* src, i64 block) {
-  constexpr int kWords = sizeof(Unit) / sizeof(Word), kAtOnce = kWords > 1 ? 1 : 2;
+  constexpr int kWords = sizeof(Unit) / sizeof(Word);
   const i64 *fan = after_axes(run.axes), *pieces = fan + run.fans;
-  const Index end = min(run.bytes, (block + 1) * run.block_bytes), step = kThreads * sizeof(Unit);
+  const Index end = min(run.bytes, (block + 1) * run.block_bytes);
 #pragma unroll 1
-  for (Index first = block * run.block_bytes + threadIdx.x * sizeof(Unit); first < end; first += kAtOnce * step) {
+  for (Index first = block * run.block_bytes + threadIdx.x * sizeof(Unit); first < end; first += kThreads * sizeof(Unit)) {
     union {
       Unit unit;
       Word words[kWords];
-    } held[kAtOnce];
-    i64 target[kAtOnce];
+    } held;
+    char* target;
 #pragma unroll
-    for (int k = 0; k < kAtOnce; ++k)
-#pragma unroll
-      for (int w = 0; w < kWords; ++w)
-        if (first + k * step < end) {
-          Offsets at = place(run, pieces, (Index)(first + k * step + w * sizeof(Word)));
-          held[k].words[w] = *(const Word*)(src + at.src);
-          if (w == 0) target[k] = at.dst;
-        }
-#pragma unroll
-    for (int k = 0; k < kAtOnce; ++k)
-      if (first + k * step < end)
+    for (int w = 0; w < kWords; ++w) {
+      Offsets at = place(run, pieces, (Index)(first + w * sizeof(Word)));
+      held.words[w] = *(const Word*)(src + at.src);
+      if (w == 0) target = dst + at.dst;
+    }
 #pragma unroll 2
-        for (int copy = 0; copy < run.fans; ++copy) *(Unit*)(dst + target[k] + fan[copy]) = held[k].unit;
+    for (int copy = 0; copy < run.fans; ++copy) *(Unit*)(target + fan[copy]) = held.unit;
   }
 }
 
@@ -197,14 +191,17 @@ DEVICE void weave(const Weave& run, char* dst, char* src, char* const* addresses
   kWeaving ? move_woven() : move_strands();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 6) distcomm_copy(const i64* table, char* const* addresses) {
+// Strided runs hide the wait for memory with more threads, the other ways with more loads to a thread.
+constexpr int kResidentBlocks = VARIANT == 1 << 8 * kStrided ? 8 : 6;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) distcomm_copy(const i64* table, char* const* addresses) {
   __shared__ u64 tile[kBlockBytes / 8 + kMaxStrands];
   __shared__ char* strands[kMaxStrands];
-  const Head& head = *(const Head*)(table + table[blockIdx.x]);
-  const i64 block = blockIdx.x - head.first_block;
+  const i64 entry = table[blockIdx.x], block = entry >> 32;
+  const Head& head = *(const Head*)(table + (u32)entry);
   char* src = locate(addresses, head.src_slot, head.src_offset);
   char* dst = locate(addresses, head.dst_slot, head.dst_offset);
-  if (head.way == kDense) {
+  if (used(kDense) && head.way == kDense) {
     const i64 start = block * kBlockBytes, bytes = ((const Strided&)head).bytes;
     if (dst) copy_dense(dst + start, src + start, min((i64)kBlockBytes, bytes - start));
   } else if ((used(kStrided) || used(kVast)) && head.way <= kVast) {
