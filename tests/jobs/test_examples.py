@@ -10,14 +10,14 @@ from support.jobs import Job
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def run_example(name, *arguments, ranks, folder):
-    with Job(EXAMPLES / name, *arguments, folder=folder, ranks=ranks, launcher="distcomm") as job:
+def run_script(script, *arguments, ranks, folder):
+    with Job(script, *arguments, folder=folder, ranks=ranks, launcher="distcomm") as job:
         assert job.finish(timeout=180) == 0, job.output
         return job.output
 
 
 def train_digits(ranks, device, folder):
-    output = run_example("digits.py", "--device", device, "--save", "weights.npz", ranks=ranks, folder=folder)
+    output = run_script(EXAMPLES / "digits.py", "--device", device, "--save", "weights.npz", ranks=ranks, folder=folder)
     assert "epoch 30/30" in output
     assert f"{ranks} ranks, {device}" in output
     assert float(re.search(r"held-out accuracy ([\d.]+)%", output)[1]) >= 95
@@ -40,7 +40,10 @@ def test_digits_reaches_the_weights_of_one_process(ranks, device, one_process_we
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("name", ["tensor_parallel_mlp.py", "sequence_parallel_attention.py", "mixture_of_experts.py"])
-def test_model_parallel_example_matches_one_process(name, ranks, tmp_path):
-    """Each of these makes the comparison itself, on every rank, and fails the job if it differs."""
-    assert f"on {ranks} ranks match one process" in run_example(name, ranks=ranks, folder=tmp_path)
+def test_model_parallel_examples_match_one_process(ranks, tmp_path):
+    """Each makes the comparison itself, on every rank, and fails the job if it differs. One job runs all three."""
+    names = ["tensor_parallel_mlp.py", "sequence_parallel_attention.py", "mixture_of_experts.py"]
+    script = tmp_path / "each.py"
+    script.write_text("import runpy, sys\nfor path in sys.argv[1:]:\n    runpy.run_path(path, run_name='__main__')\n")
+    output = run_script(script, *(EXAMPLES / name for name in names), ranks=ranks, folder=tmp_path)
+    assert output.count(f"on {ranks} ranks match one process") == len(names), output

@@ -24,7 +24,7 @@ LEFT_OUT = {
 SKIPPED = {
     r"CUDA is not available|Need at least \d CUDA device|accelerator is not available": "needs a GPU for each rank",
     r"(?i)nccl": "written for NCCL alone",
-    r"github\.com/pytorch|Skipped due to flakiness": "disabled by PyTorch itself, on every backend",
+    r"github\.com/pytorch|Skipped due to flakiness|NVIDIA internal CI": "disabled by PyTorch itself, on every backend",
     r"no torchvision": "needs torchvision, and does not communicate",
     r"Requires file:// initialization": "needs another rendezvous than distcomm://",
 }
