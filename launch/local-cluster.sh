@@ -45,12 +45,14 @@ for namespace in "${namespaces[@]}"; do
     until [[ $(ip -netns "$namespace" link show eth0) == *"state UP"* ]]; do sleep 0.1; done
 done
 
-# `on HOST COMMAND...`. Left alone, UCX sees that the hosts share a kernel and bypasses the link.
+# `on HOST COMMAND...`. Left alone, UCX sees that the hosts share a kernel and bypasses the link,
+# and Open MPI does not see that they share cores and spins.
 cat >"$folder/on" <<'END'
 #!/bin/sh
 folder=${0%/*}
 exec ip netns exec "${folder##*/}-$1" unshare --uts --mount sh -ec '
-    hostname "$1"; mount --bind "$0/hosts" /etc/hosts; shift; UCX_TLS=tcp,self exec "$@"' "$folder" "$@"
+    hostname "$1"; mount --bind "$0/hosts" /etc/hosts; shift
+    UCX_TLS=tcp,self OMPI_MCA_mpi_yield_when_idle=1 exec "$@"' "$folder" "$@"
 END
 
 # Launchers find this ssh first on PATH. Like the real one, it passes on next to none of the environment.

@@ -6,12 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from distcomm.launcher.hosts import place
 from distcomm.launcher.library import Family, find_library, find_mpiexec
+from distcomm.launcher.rank import FAILURE_FILE
 
 _RANK_SCRIPT = Path(__file__).with_name("rank.py")
 _GRACE_SECONDS = 3  # for each of two signals, which keeps a Ctrl-C under ten seconds
@@ -47,7 +50,11 @@ def launch(
     command = [find_mpiexec(), "-n", str(ranks), *_options(placement, tag_output, forwarded)]
     # mpiexec acts on words such as ":" and "--mca" wherever they stand, and drops empty ones.
     command += [sys.executable, str(_RANK_SCRIPT), *("+" + quote(os.fsencode(word)) for word in arguments)]
-    return _supervise(command, {**environment, **env}, timeout)
+    if hosts is None:
+        return _supervise(command, {**environment, **env}, timeout, None)
+    with tempfile.TemporaryDirectory(prefix="distcomm-") as folder:
+        failed = Path(folder, "failed")
+        return _supervise(command, {**environment, **env, FAILURE_FILE: str(failed)}, timeout, failed)
 
 
 def _options(placement: str, tag_output: bool, forwarded: list[str]) -> list[str]:
@@ -60,7 +67,7 @@ def _options(placement: str, tag_output: bool, forwarded: list[str]) -> list[str
     return options + [word for name in forwarded for word in ("-x", name)]
 
 
-def _supervise(command: list[str], environment: dict[str, str], timeout: float | None) -> int:
+def _supervise(command: list[str], environment: dict[str, str], timeout: float | None, failed: Path | None) -> int:
     prctl = ctypes.CDLL(None).prctl
     # In a session of its own, mpiexec gets each signal once, from here: a second makes it quit without cleaning up.
     # If this process is killed outright, the kernel sends the signal.
@@ -72,11 +79,24 @@ def _supervise(command: list[str], environment: dict[str, str], timeout: float |
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
     )
     try:
-        code = mpiexec.wait(timeout)
+        code = _wait_for_hosts(mpiexec, timeout, failed) if failed else mpiexec.wait(timeout)
     except BaseException as error:
         _end(mpiexec, signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
         raise
     return code if code >= 0 else 128 - code
+
+
+def _wait_for_hosts(mpiexec: subprocess.Popen[bytes], timeout: float | None, failed: Path) -> int:
+    """Once a rank has raised, do not wait long: Open MPI's launcher waits on for a host that it cannot reach."""
+    start = time.monotonic()
+    while mpiexec.poll() is None and not failed.exists():
+        if timeout is not None and time.monotonic() - start > timeout:
+            raise subprocess.TimeoutExpired(mpiexec.args, timeout)
+        time.sleep(0.1)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return mpiexec.wait(_GRACE_SECONDS)
+    _end(mpiexec, signal.SIGTERM)
+    return 1
 
 
 def _in_background() -> bool:

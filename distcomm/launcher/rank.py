@@ -4,10 +4,13 @@ It is run by path and imports nothing of distcomm, because thread counts must be
 """
 
 import atexit
+import contextlib
 import os
 import runpy
 import sys
 from urllib.parse import unquote_to_bytes
+
+FAILURE_FILE = "_DISTCOMM_FAILURE_FILE"  # names a file by which a rank tells the launching process that it has raised
 
 
 def share_cores() -> None:
@@ -43,6 +46,8 @@ def end_job(exit_code: int) -> None:
 
 if __name__ == "__main__":
     share_cores()
+    failure_file = os.environ.pop(FAILURE_FILE, "")
+    rank_pid = os.getpid()
     # Whole lines, at once: blocks would be lost in an abort, and single words would mix with other ranks' words.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
@@ -56,4 +61,7 @@ if __name__ == "__main__":
         raise
     except Exception:
         end_job(1)
+        if failure_file and os.getpid() == rank_pid:  # not in a forked child
+            with contextlib.suppress(OSError):  # the folder is only on the launching host
+                os.close(os.open(failure_file, os.O_CREAT))
         raise

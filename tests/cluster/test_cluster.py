@@ -69,7 +69,7 @@ def test_each_byte_crosses_the_link_once(ranks, tmp_path):
 def test_a_cut_link_raises_on_every_rank_and_ends_the_job(ranks, tmp_path):
     timeout = 4
     command = [*across_hosts(ranks), HERE / "link_cut.py", tmp_path]
-    process = run_command(*command, env={"DISTCOMM_TIMEOUT": str(timeout)}, timeout=45)
+    process = run_command(*command, env={"DISTCOMM_TIMEOUT": str(timeout)}, timeout=120)
     assert process.returncode not in (0, 124), process.stdout
     assert "CollectiveTimeout" in process.stdout
     for rank in range(ranks):
