@@ -50,10 +50,10 @@ def _portable(error: BaseException, rank: int) -> Exception:
         copy = pickle.loads(cloudpickle.dumps(error))
     except Exception:
         copy = None
-    if not isinstance(copy, Exception):
-        copy = distcomm.DistcommError(f"run: rank {rank} raised {type(error).__name__}: {error}")
-    copy.add_note(f"\nOn rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}")
-    return copy
+    stand_in = distcomm.DistcommError(f"run: rank {rank} raised {type(error).__name__}: {error}")
+    portable = copy if isinstance(copy, Exception) else stand_in
+    portable.add_note(f"\nOn rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return portable
 
 
 if __name__ == "__main__":

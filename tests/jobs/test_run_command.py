@@ -15,7 +15,8 @@ from distcomm.launcher import load_mpi
 
 comm = load_mpi().COMM_WORLD
 facts = {"argv": sys.argv, "name": __name__, "path": sys.path[0], "threads": os.environ["OMP_NUM_THREADS"]}
-facts |= {"cores": len(os.sched_getaffinity(0)), "stdin": sys.stdin.read() if comm.rank == 0 else None}
+# One line, because Open MPI 5.0's launcher does not pass on the end of the input.
+facts |= {"cores": len(os.sched_getaffinity(0)), "stdin": input() if comm.rank == 0 else None}
 with open(f"rank{comm.rank}of{comm.size}.json", "w") as file:
     json.dump(facts, file)
 print("hello from", comm.rank)
@@ -54,7 +55,7 @@ def reports(folder, ranks):
 
 def test_a_script_runs_as_under_python_with_its_arguments_unchanged(tmp_path):
     write(tmp_path / "my code" / "a:b.py", REPORT)
-    output_of("distcomm", "run", "-n", 3, "my code/a:b.py", *AWKWARD, folder=tmp_path, stdin="typed")
+    output_of("distcomm", "run", "-n", 3, "my code/a:b.py", *AWKWARD, folder=tmp_path, stdin="typed\n")
     for rank, report in enumerate(reports(tmp_path, 3)):
         assert report == {
             "argv": ["my code/a:b.py", *AWKWARD],
@@ -69,7 +70,7 @@ def test_a_script_runs_as_under_python_with_its_arguments_unchanged(tmp_path):
 def test_a_module_with_tagged_output_and_the_users_own_thread_count(tmp_path):
     module = write(tmp_path / "report.py", REPORT)
     command = ["python", "-m", "distcomm", "run", "--tag-output", "-n", 2, "-m", "report", *AWKWARD]
-    output = output_of(*command, folder=tmp_path, env={"OMP_NUM_THREADS": "7"})
+    output = output_of(*command, folder=tmp_path, env={"OMP_NUM_THREADS": "7"}, stdin="\n")
     for rank, report in enumerate(reports(tmp_path, 2)):
         assert (report["argv"], report["threads"]) == ([str(module), *AWKWARD], "7")
         assert re.search(rf"^\[\S*{rank}\]\S* ?hello from {rank}$", output, re.MULTILINE), output
@@ -78,7 +79,7 @@ def test_a_module_with_tagged_output_and_the_users_own_thread_count(tmp_path):
 def test_one_rank_gets_every_core_with_no_mpiexec_on_path(tmp_path):
     write(tmp_path / "report.py", REPORT)
     command = 'program=$(command -v distcomm); PATH=/usr/bin:/bin "$program" run -n 1 report.py'
-    output_of("sh", "-c", command, folder=tmp_path)
+    output_of("sh", "-c", command, folder=tmp_path, stdin="\n")
     assert reports(tmp_path, 1)[0]["threads"] == str(CORES)
 
 

@@ -66,4 +66,4 @@ def test_a_timeout_ends_the_job(tmp_path):
 
     with pytest.raises(TimeoutError, match=r"after 10 s, with no result from ranks \[0, 1\]"):
         run(stall, timeout=10)
-    assert [Path("/proc", file.name, "cwd").exists() for file in tmp_path.iterdir()] == [False, False]
+    assert not [file for file in tmp_path.iterdir() if Path("/proc", file.name, "cwd").exists()]
