@@ -1,19 +1,19 @@
 """The one table of dtypes."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 Kind = Literal["bool", "integer", "float", "complex", "opaque"]
 SWAPPED = 1 << 16  # added to an element whose bytes lie in the other order
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class DType:
     name: str
-    numpy: np.dtype[Any]
     kind: Kind  # NumPy's own `kind` is no guide: bfloat16's is "V"
     size: int
     element: int  # what the engines get: size | arithmetic << 8, numbered as in native/element.h
@@ -21,41 +21,45 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name not in np.sctypeDict:
+            import_module("ml_dtypes")  # it registers the rest; that can take a second, so not before it is needed
+        return np.dtype(self.name)
+
     @property
     def partial(self) -> "DType":
         """What this dtype is combined in."""
         return DTYPES["float32"] if self.kind == "float" and self.size == 2 else self
 
 
-def _table(*rows: tuple[Any, Kind]) -> dict[str, DType]:
-    table = {}
-    for number, (scalar, kind) in enumerate(rows, start=1):
-        dtype = np.dtype(scalar)
-        arithmetic = 0 if kind == "opaque" else number
-        table[dtype.name] = DType(dtype.name, dtype, kind, dtype.itemsize, dtype.itemsize | arithmetic << 8)
-    return table
+def _table(*rows: tuple[str, Kind, int]) -> dict[str, DType]:
+    return {
+        name: DType(name, kind, size, size | (0 if kind == "opaque" else number) << 8)
+        for number, (name, kind, size) in enumerate(rows, start=1)
+    }
 
 
 DTYPES = _table(
-    (np.bool_, "bool"),
-    (np.int8, "integer"),
-    (np.int16, "integer"),
-    (np.int32, "integer"),
-    (np.int64, "integer"),
-    (np.uint8, "integer"),
-    (np.uint16, "integer"),
-    (np.uint32, "integer"),
-    (np.uint64, "integer"),
-    (np.float16, "float"),
-    (ml_dtypes.bfloat16, "float"),
-    (np.float32, "float"),
-    (np.float64, "float"),
-    (np.complex64, "complex"),
-    (np.complex128, "complex"),
-    (ml_dtypes.float8_e4m3fn, "opaque"),
-    (ml_dtypes.float8_e5m2, "opaque"),
+    ("bool", "bool", 1),
+    ("int8", "integer", 1),
+    ("int16", "integer", 2),
+    ("int32", "integer", 4),
+    ("int64", "integer", 8),
+    ("uint8", "integer", 1),
+    ("uint16", "integer", 2),
+    ("uint32", "integer", 4),
+    ("uint64", "integer", 8),
+    ("float16", "float", 2),
+    ("bfloat16", "float", 2),
+    ("float32", "float", 4),
+    ("float64", "float", 8),
+    ("complex64", "complex", 8),
+    ("complex128", "complex", 16),
+    ("float8_e4m3fn", "opaque", 1),
+    ("float8_e5m2", "opaque", 1),
 )
-_KNOWN: dict[object, DType] = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_KNOWN: dict[object, DType] = dict(DTYPES.items())
 
 
 def element_size(element: int) -> int:

@@ -101,12 +101,18 @@ def test_the_package_is_typed():
     assert resources.files("distcomm").joinpath("py.typed").is_file()
 
 
+def test_bfloat16_can_be_named_before_ml_dtypes_is_imported(tmp_path):
+    script = "import distcomm; print(distcomm.init().all_reduce([1.5, 2], dtype='bfloat16'))"
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert run.stdout == "[1.5, 2]\n", run.stderr
+
+
 def test_importing_and_local_kernels_start_nothing(tmp_path):
     script = """
 import sys, threading, numpy, distcomm
 distcomm.Pipeline().tile(2)(distcomm.stack([numpy.ones(2)]))
 libraries = open("/proc/self/maps").read()
-print({"mpi4py.MPI", "cupy", "torch"} & set(sys.modules), threading.active_count(), end=" ")
+print({"mpi4py.MPI", "cupy", "torch", "ml_dtypes"} & set(sys.modules), threading.active_count(), end=" ")
 print("libmpi" in libraries, "libcuda" in libraries)
 """
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=60)
