@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Self
 
+import ml_dtypes  # noqa: F401 - lets NumPy find bfloat16 and float8 by name
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 

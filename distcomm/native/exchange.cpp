@@ -8,6 +8,7 @@ namespace distcomm {
 namespace {
 
 constexpr int64_t kBounceBytes = 64 << 10;  // strided data passes through buffers of this size on its way to or from a fold
+constexpr int64_t kLongChunk = 16 << 10;    // below this, a chunk's time is latency, which streaming only adds to
 
 struct Workspace {
   std::vector<const char*> sources;
@@ -21,7 +22,10 @@ Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int s
                    std::vector<Batch> batches, uint64_t digest, int64_t output_bytes)
     : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slot_bytes_(slot_bytes),
       batches_(std::move(batches)), digest_(digest), streaming_(worth_streaming(output_bytes)) {
-  for (const Batch& batch : batches_) rounds_ += batch.rounds;
+  for (const Batch& batch : batches_) {
+    rounds_ += batch.rounds;
+    for (int64_t length : batch.lengths) long_chunks_ |= length * batch.elements[kInputForm].size() >= kLongChunk;
+  }
 }
 
 Exchange::Chunk Exchange::chunk(int64_t round, int lane) const {
@@ -39,7 +43,7 @@ class Exchange::Pass {
  public:
   Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, Workspace& workspace)
       : exchange_(exchange), wire_(wire), addresses_(addresses), in_place_(in_place), workspace_(workspace),
-        streaming_(exchange.streaming_ && !in_place), first_tick_(wire.tick()) {
+        streaming_(exchange.streaming_ && !in_place), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()) {
     workspace.landings.resize(2 * exchange.receives_.size());
   }
 
@@ -50,9 +54,11 @@ class Exchange::Pass {
       post_receives(tick);
       if (tick > 0) wire_.await_mates();
       if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
+      if (tick > 0 && long_chunks_) wire_.sample_distance();
       if (tick >= kBanks) wire_.await_sends_before(first_tick_ + tick - kBanks + 1);
       for (const Step& step : exchange_.steps_)
         if (step.slot >= 0) take(step, tick);
+      if (long_chunks_) fence_streamed_stores();
       if (tick < ticks - 1) wire_.publish(exchange_.digest_);
       for (const Step& step : exchange_.steps_)
         if (step.slot < 0) take(step, tick);
@@ -123,6 +129,7 @@ class Exchange::Pass {
     const int divisor = step.writes == kResultForm ? batch.divisor : 1;
     const int in_shift = __builtin_ctz(reads.size()), out_shift = __builtin_ctz(writes.size());
     std::vector<const char*>& sources = workspace_.sources;
+    const bool far = long_chunks_ && step.shared && step.remote.empty() && wire_.mates_are_far();
     Stream::Cursor from, to;
     if (input >= 0) from = cursor(batch.inputs[step.lane], chunk, step.reads);
     if (step.keep) to = cursor(batch.outputs[step.lane], chunk, step.writes);
@@ -132,18 +139,18 @@ class Exchange::Pass {
       if (input >= 0) count = std::min(count, from.available() >> in_shift);
       if (step.keep) count = std::min(count, to.available() >> out_shift);
       char* target = step.keep ? to.dense() : nullptr;
-      char* result = slot ? slot : target;
+      char* result = far && step.keep ? nullptr : slot ? slot : target;  // what is streamed is not read back
       char* own = input >= 0 ? from.dense() : nullptr;
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
 
       if (input >= 0) {
-        if (!own) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, false);
+        if (!own) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
         sources[input] = own;
         from.advance(count << in_shift);
       }
       if (bounce_out) result = bounce(workspace_.folded);
-      const bool streaming = streaming_ && result == target;
+      const bool streaming = slot ? far && result == slot : streaming_ && result == target;
       if (folds)
         fold(result, sources.data(), sources.size(), count, divisor, streaming);
       else if (!result)
@@ -151,6 +158,7 @@ class Exchange::Pass {
       else if (result != sources[0])
         loops.move_bytes(result, sources[0], count << out_shift, streaming);
 
+      if (slot && result != slot) loops.move_bytes(slot, result, count << out_shift, true);
       if (step.keep) {
         if (!target)
           to.transfer(result, count << out_shift, streaming_);
@@ -173,7 +181,7 @@ class Exchange::Pass {
   Addresses addresses_;
   const bool in_place_;
   Workspace& workspace_;
-  const bool streaming_;
+  const bool streaming_, long_chunks_;
   const uint64_t first_tick_;
 };
 

@@ -70,7 +70,7 @@ class Exchange {
   int64_t slot_bytes_, rounds_ = 0;
   std::vector<Batch> batches_;
   uint64_t digest_;
-  bool streaming_;
+  bool streaming_, long_chunks_ = false;
 };
 
 }  // namespace distcomm

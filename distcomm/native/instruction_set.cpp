@@ -30,12 +30,12 @@ static Loops best_loops() {
 constexpr uint64_t kUnusualModes = 0xe040;  // flush to zero, rounding direction, subnormals are zero
 static uint64_t read_control() { return _mm_getcsr(); }
 static void write_control(uint64_t control) { _mm_setcsr(control); }
-static void fence_streamed_stores() { _mm_sfence(); }
+void fence_streamed_stores() { _mm_sfence(); }
 
 #else
 
 static Loops best_loops() { return portable::all; }
-static void fence_streamed_stores() {}  // only the x86 loops stream
+void fence_streamed_stores() {}  // only the x86 loops stream
 #ifdef __aarch64__
 constexpr uint64_t kUnusualModes = 0x1c80000;  // flush to zero (both widths), rounding direction
 static uint64_t read_control() {

@@ -24,6 +24,8 @@ void use_instruction_set(const std::string& name);
 
 // Whether a result of this size is written past the cache, which it would only flush.
 bool worth_streaming(int64_t bytes);
+// Orders those stores before later ones; a release does not.
+void fence_streamed_stores();
 
 // Holds the processor in the state that the loops need, on this thread.
 // Subnormals are kept even if the program asked to flush them, and streamed stores are visible on leaving.

@@ -62,6 +62,7 @@ void Wire::wait(Ready ready, int spins) {
 
 void Wire::publish(uint64_t digest) {
   Control& own = control(layout_.mate);
+  own.probes[tick_ % 2].line.store(tick_, std::memory_order_relaxed);
   own.digests[tick_ % 2].store(digest, std::memory_order_relaxed);
   own.ticks.store(++tick_, std::memory_order_release);
 }
@@ -73,6 +74,12 @@ void Wire::await_mates() {
     return mate == layout_.mates;
   };
   wait(all_published, kFlagSpins);
+}
+
+void Wire::sample_distance() {
+  if (layout_.mates == 1) return;
+  const int mate = (layout_.mate + 1 + tick_ % (layout_.mates - 1)) % layout_.mates;
+  distance_.sample(control(mate).probes[(tick_ - 1) % 2].line);
 }
 
 bool Wire::mates_posted(uint64_t digest) const {

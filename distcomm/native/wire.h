@@ -10,6 +10,7 @@
 #include <functional>
 #include <vector>
 
+#include "cache_distance.h"
 #include "messages.h"
 
 namespace distcomm {
@@ -48,6 +49,10 @@ class Wire {
   // After await_mates: whether they all published this digest.
   bool mates_posted(uint64_t digest) const;
 
+  // After await_mates: learns a little more about `mates_are_far`.
+  void sample_distance();
+  bool mates_are_far() const { return distance_.far(); }
+
   uint64_t tick() const { return tick_; }
   char* bank(int mate, uint64_t tick) const { return region(mate) + kControlBytes + tick % kBanks * layout_.bank_bytes; }
   char* own_bank(uint64_t tick) const { return bank(layout_.mate, tick); }
@@ -70,6 +75,9 @@ class Wire {
   struct Control {
     std::atomic<uint64_t> ticks;
     std::atomic<uint64_t> digests[2];  // a mate is at most one tick ahead of the slowest reader
+    struct alignas(1024) {
+      std::atomic<uint64_t> line;
+    } probes[2];  // written with each tick and never polled, so that a read has to fetch it
   };
   struct Send {
     Request request;
@@ -87,6 +95,7 @@ class Wire {
   WireLayout layout_;
   Messages messages_;
   Watch watch_;
+  CacheDistance distance_;
   uint64_t tick_ = 0, waits_ = 0;
   std::deque<Send> sends_;
   std::deque<Request> receives_;

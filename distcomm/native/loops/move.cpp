@@ -4,17 +4,51 @@
 
 namespace distcomm::INSTRUCTION_SET {
 
-void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming) {
-  using Bytes = Vector<char, kVectorBytes>;
-  if (!streaming || bytes < 8 * kLine) {
-    memcpy(dst, src, bytes);
-    return;
+namespace {
+
+using Bytes = Vector<char, kVectorBytes>;
+constexpr int64_t kAhead = 1024;
+
+// glibc copies with `rep movsb`, which AMD's processors run up to 20 times slower at some distances between the two.
+ALWAYS_INLINE bool memcpy_is_quick() {
+#ifdef __x86_64__
+  return !__builtin_cpu_is("amd");
+#else
+  return true;
+#endif
+}
+
+// `edge` moves what lies outside whole, aligned vectors of the destination.
+template <class Store, class Edge>
+ALWAYS_INLINE void move_vectors(char* dst, const char* src, int64_t bytes, Store put, Edge edge) {
+  int64_t at = -(uintptr_t)dst % kVectorBytes;
+  edge(dst, src, at);
+  for (; at + kLine <= bytes; at += kLine) {
+    prefetch(src, at + kAhead);
+    Bytes held[kLine / kVectorBytes];
+    for (int part = 0; part < kLine / kVectorBytes; ++part) held[part] = load<Bytes>(src + at + part * kVectorBytes);
+    for (int part = 0; part < kLine / kVectorBytes; ++part) put(dst + at + part * kVectorBytes, held[part]);
   }
-  int64_t at = bytes_to_line(dst);
-  memcpy(dst, src, at);
-  for (; at + kLine <= bytes; at += kLine)
-    for (int part = 0; part < kLine; part += kVectorBytes) stream(dst + at + part, load<Bytes>(src + at + part));
-  memcpy(dst + at, src + at, bytes - at);
+  edge(dst + at, src + at, bytes - at);
+}
+
+// Streaming these too lets neighbouring pieces complete each other's lines, which are then never fetched.
+ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
+  if (((uintptr_t)dst | bytes) % 4)
+    memcpy(dst, src, bytes);
+  else
+    for (int64_t at = 0; at < bytes; at += 4) stream(dst + at, load<int>(src + at));
+}
+
+}  // namespace
+
+void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming) {
+  if (streaming && bytes >= kVectorBytes)
+    move_vectors(dst, src, bytes, [](char* to, Bytes value) { stream(to, value); }, stream_edge);
+  else if (bytes <= 2048 || memcpy_is_quick())
+    memcpy(dst, src, bytes);
+  else
+    move_vectors(dst, src, bytes, [](char* to, Bytes value) { store(to, value); }, memcpy);
 }
 
 namespace {
@@ -56,7 +90,6 @@ void move_word_pairs(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 }  // namespace
 
 void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
-  using Bytes = Vector<char, kVectorBytes>;
   if (bytes == 1) return move_words<uint8_t>(dst, src, outer, inner);
   if (bytes == 2) return move_words<uint16_t>(dst, src, outer, inner);
   if (bytes == 4) return move_words<uint32_t>(dst, src, outer, inner);

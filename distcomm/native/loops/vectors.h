@@ -46,6 +46,7 @@ ALWAYS_INLINE void stream(char* to, V value) {
 #endif
 #ifdef __x86_64__
   if constexpr (sizeof value == 16) return _mm_stream_si128((__m128i*)to, (__m128i)value);
+  if constexpr (sizeof value == 4) return _mm_stream_si32((int*)to, (int)value);
 #endif
   store(to, value);
 }
