@@ -13,8 +13,8 @@ def know_cupy(sample: object, /) -> bool: ...
 def know_torch(tensor: type, parameter: type, is_grad_enabled: Callable[[], bool], /) -> None: ...
 def replay(
     shortcuts: dict[bytes, Shortcut], wire: Wire | None, arguments: object, inputs: object, outputs: object
-) -> Tensors | None:
-    """Reads the trees and, if their signature has a shortcut, runs it. Returns what it read unless the call is done."""
+) -> Any:
+    """Reads the trees. Gives the call's result if their signature has a shortcut that ran, else the `Tensors`."""
 
 class Tensors:
     """A call's tensors by slot: the inputs, then the outputs, then whatever is appended."""
@@ -59,10 +59,16 @@ class Wire:
 
 class Exchange:
     def __init__(
-        self, route: object, slot_bytes: int, parts: object, batches: object, digest: int, output_bytes: int, /
+        self, route: object, slot_bytes: int, parts: object, batches: object, digest: int, touched_bytes: int, /
     ) -> None: ...
     def run(self, wire: Wire, tensors: Tensors, /) -> bool: ...
 
 class Shortcut:
-    def __init__(self, check: OverlapCheck, table: CopyTable | None, exchange: Exchange | None) -> None: ...
+    def __init__(
+        self,
+        check: OverlapCheck,
+        job: CopyTable | SumTable | Exchange,
+        allocate: Callable[[], list[Any]] | None,
+        finish: Callable[[Tensors, Any], Any] | None,
+    ) -> None: ...
     def run(self, wire: Wire | None, tensors: Tensors) -> bool: ...

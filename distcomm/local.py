@@ -9,7 +9,7 @@ from distcomm.tensors.trees import Tree, read_views
 
 _programs: PlanCache[Program] = PlanCache()
 _shortcuts = _programs.shortcuts
-_replay = _native.replay
+_replay, _Tensors = _native.replay, _native.Tensors
 
 
 def call_name(stages: Stages) -> str:
@@ -17,8 +17,8 @@ def call_name(stages: Stages) -> str:
 
 
 def run_local(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None) -> Tree:
-    tensors = _replay(_shortcuts, None, stages, x, out)
-    return out if tensors is None else finish_local(stages, x, out, tensors, workspace)
+    found = _replay(_shortcuts, None, stages, x, out)
+    return finish_local(stages, x, out, found, workspace) if type(found) is _Tensors else found
 
 
 def finish_local(

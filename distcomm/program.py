@@ -77,21 +77,20 @@ class Program:
         self._addresses: dict[bytes, cuda.Resident] = {}
         self.placement = Placement(plan.device, {view.library for view in self._views if view.device != HOST})
         self.weight = len(self._views) + sum(
-            len(view.offsets) // 32 for view in self._views if view.offsets is not None
+            len(view.offsets) // 4 for view in self._views if view.offsets is not None
         )
 
-    def _compiled(self) -> tuple[_native.CopyTable | None, _native.Exchange | None]:
+    def _compiled(self) -> _native.CopyTable | _native.SumTable | _native.Exchange | None:
         """The one compiled call that does all the work, if there is such."""
-        table = self._after[0].host if len(self._after) == 1 else None
-        return table if isinstance(table, _native.CopyTable) else None, None
+        return self._after[0].host if len(self._after) == 1 else None
 
-    def shortcut(self, bound: bool = False) -> _native.Shortcut | None:
-        """Unless it is `bound`, a shortcut cannot allocate: the call must return its `out`."""
-        if not self.needs_no_finish or not (bound or self._results.is_out):
+    def shortcut(self) -> _native.Shortcut | None:
+        if self._before or any(self._scratch) or self.placement.device != HOST or not (job := self._compiled()):
             return None
-        if self._before or any(self._scratch) or self.placement.device != HOST or not any(self._compiled()):
-            return None
-        return _native.Shortcut(self._check, *self._compiled())
+        results = self._results
+        if isinstance(results, NewResults):
+            return _native.Shortcut(self._check, job, results.allocate, results.finish)
+        return _native.Shortcut(self._check, job, None, None if results.plain else results.finish)
 
     def bind(self, tensors: _native.Tensors, out: Tree, workspace: Workspace | None = None) -> Binding:
         """Does whatever can fail on this rank alone. `tensors` stays as it is, for another attempt."""
@@ -169,11 +168,7 @@ class Program:
     def finish(self, binding: Binding, workspace: Workspace | None = None) -> Tree:
         if workspace and binding.scratch is not None:
             workspace.give_back(binding.scratch)
-        if isinstance(self._results, GivenResults):
-            if not self.needs_no_finish:
-                self._results.finish(binding.tensors, binding.result)
-            return binding.result
-        return self._results.assemble(binding.result)
+        return self._results.finish(binding.tensors, binding.result)
 
 
 def _empty(nbytes: int, on_gpu: bool) -> Any:

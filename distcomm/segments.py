@@ -88,8 +88,8 @@ class _Link:
             self._program, self.binding = bind_local(stages, call.x, out, call.tensors, None)
         self._program.pin(self.binding)
         self.result = self._program.finish(self.binding) if out is None else out
-        simple = not call.tensors.movable and self.binding.scratch is None
-        self.shortcut = self._program.shortcut(bound=True) if simple else None
+        simple = self._program.needs_no_finish and not call.tensors.movable and self.binding.scratch is None
+        self.shortcut = self._program.shortcut() if simple else None
 
     def read(self, x: Tree, later: bool) -> Call:
         """The bound call, unless a tensor has since been resized or replaced."""

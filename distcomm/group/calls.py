@@ -6,6 +6,7 @@ If any rank posts something else, all describe their calls, plan anew or raise, 
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from distcomm import _native
@@ -25,7 +26,7 @@ from distcomm.tensors.description import decode, encode
 from distcomm.tensors.trees import Tree, leaves, map_leaves, read_views
 from distcomm.tensors.view import HOST
 
-_replay = _native.replay
+_replay, _Tensors = _native.replay, _native.Tensors
 
 
 class Call(NamedTuple):
@@ -70,15 +71,14 @@ class Calls:
     def collective(self, stages: Stages, x: Tree, out: Tree, async_op: bool, workspace: Workspace | None = None) -> Any:
         if async_op:
             call = read_call(stages, x, out, workspace, later=True)
-            return self.member.later(lambda: self.perform(call), new_results=out is None)
+            return self.member.later(partial(self.perform, call), new_results=out is None)
         try:
-            tensors = _replay(self._shortcuts, self._wire, stages, x, out)
+            found = _replay(self._shortcuts, self._wire, stages, x, out)
         except BaseException as error:
             raise self.interrupted(stages, error, x, out) from None
-        if tensors is None:
-            return out
-        call = Call(stages, x, out, tensors, workspace)
-        return self.member.now(lambda: self.perform(call))
+        if type(found) is not _Tensors:
+            return found
+        return self.member.now(partial(self.perform, Call(stages, x, out, found, workspace)))
 
     def converted(
         self, stages: Stages, before: Callable[[], Tree], after: Callable[[Tree], Any], async_op: bool

@@ -39,7 +39,8 @@ class CollectiveProgram(Program):
         schedule, own = self._route(lanes, host.topology, on_gpu=False)
         slot = host.slot_bytes(schedule)
         batches = lanes.batches(False, schedule.lanes, schedule.recut, schedule.forms, slot, host.topology.size)
-        self._host = _native.Exchange(own, slot, lanes.parts, batches, digest, lanes.nbytes(outputs=True))
+        touched = (lanes.nbytes(outputs=False) + lanes.nbytes(outputs=True)) * host.mates  # they share the cache
+        self._host = _native.Exchange(own, slot, lanes.parts, batches, digest, touched)
         self._gpu_lanes = lanes if lanes.keys(on_gpu=True) else None
         self._gpu: GpuExchange | None = None
 
@@ -53,8 +54,8 @@ class CollectiveProgram(Program):
         used = [self._site.host.name] * (self._uses_host or not self._gpu_lanes)
         return "+".join(used + [self._gpu_site.name] * bool(self._gpu_lanes))
 
-    def _compiled(self) -> tuple[None, _native.Exchange | None]:
-        return None, None if self._after or self._gpu_lanes else self._host
+    def _compiled(self) -> _native.Exchange | None:
+        return None if self._after or self._gpu_lanes else self._host
 
     def connect(self, binding: Binding) -> bool:
         """The header round, and whatever the GPU's exchange needs that can fail. All ranks fail alike."""

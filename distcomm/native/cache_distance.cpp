@@ -1,47 +1,25 @@
 #include "cache_distance.h"
 
 #include <algorithm>
-#include <iterator>
+#include <chrono>
 
 #ifdef __x86_64__
-#include <x86intrin.h>
+#include <immintrin.h>
 #endif
 
 namespace distcomm {
 
+void CacheDistance::sample([[maybe_unused]] const std::atomic<uint64_t>& line) {
 #ifdef __x86_64__
-
-static int64_t time_to_read(const std::atomic<uint64_t>& line) {
-  _mm_lfence();
-  const int64_t start = __rdtsc();
+  if (!__builtin_cpu_is("amd")) return;
+  constexpr std::chrono::nanoseconds kFar(65);  // a shared cache takes about 20; another chiplet's, or memory, over 100
+  auto now = std::chrono::steady_clock::now;
+  const auto first = now(), start = now();  // their difference is the clock's own time
   _mm_lfence();
   line.load(std::memory_order_relaxed);
-  _mm_lfence();
-  return __rdtsc() - start;
-}
-
-CacheDistance::CacheDistance() {
-  if (!__builtin_cpu_is("amd")) return;
-  alignas(64) static std::atomic<uint64_t> line{1};
-  int64_t times[15];
-  for (int64_t& time : times) {
-    _mm_clflush(&line);
-    _mm_mfence();
-    time = time_to_read(line);
-  }
-  std::sort(std::begin(times), std::end(times));
-  limit_ = times[4] * 2 / 3;  // a shared cache takes a third of memory's time; another chiplet's, all of it
-}
-
-void CacheDistance::sample(const std::atomic<uint64_t>& line) {
-  if (limit_) votes_ = std::clamp(votes_ + (time_to_read(line) > limit_ ? 1 : -1), -3, 4);
-}
-
-#else
-
-CacheDistance::CacheDistance() {}
-void CacheDistance::sample(const std::atomic<uint64_t>&) {}
-
+  const auto taken = now() - start - (start - first);
+  votes_ = std::clamp(votes_ + (taken > kFar ? 1 : -1), -3, 4);
 #endif
+}
 
 }  // namespace distcomm

@@ -11,14 +11,11 @@ namespace distcomm {
 
 class CacheDistance {
  public:
-  CacheDistance();
-
-  // Times one read of a line that another rank has just written.
+  // Times one read of a line that another rank has just written. On other processors, caches are taken to be near.
   void sample(const std::atomic<uint64_t>& line);
   bool far() const { return votes_ > 0; }
 
  private:
-  int64_t limit_ = 0;  // clock ticks; 0 on other processors, whose caches are taken to be near
   int votes_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "instruction_set.h"
 
@@ -11,6 +12,7 @@ namespace {
 constexpr Dim kOnce{1, 0, 0};
 constexpr int64_t kBandBlock = 32 << 10;  // bytes of the shared tensor that a band fills before it moves on
 constexpr int64_t kLongRow = 2048;        // rows this long use whole cache lines without a band's help
+constexpr int64_t kShortPiece = 128;
 
 bool is_word(int64_t bytes) { return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8; }
 
@@ -122,7 +124,7 @@ CopyTable::CopyTable(std::vector<Run> runs) {
     }
     int64_t row = run.to.size();
     for (size_t axis = 1; axis < run.dims.size(); ++axis) row *= run.dims[axis].extent;
-    for (const Piece& piece : run.pieces) bytes_ += piece.extent * row;
+    for (const Piece& piece : run.pieces) bytes_ += 2 * piece.extent * row;
     pieced_.push_back(std::move(run));
   }
 }
@@ -132,9 +134,9 @@ void CopyTable::add(const Run& run, int64_t src_offset, int64_t dst_offset, cons
   Box box{run.src, run.dst, src_offset, dst_offset, 0, run.from, run.to, (int)dims_.size(), 0};
   box.ndim = simplify(dims, ndim, run.from, run.to, simple, box.row);
   dims_.insert(dims_.end(), simple, simple + box.ndim);
-  int64_t bytes = box.row;
-  for (int axis = 0; axis < box.ndim; ++axis) bytes *= simple[axis].extent;
-  bytes_ += bytes;
+  int64_t written = box.row, read = box.row;
+  for (int axis = 0; axis < box.ndim; ++axis) written *= simple[axis].extent, read *= simple[axis].src ? simple[axis].extent : 1;
+  bytes_ += read + written;
   join_band(box);
   boxes_.push_back(box);
 }
@@ -166,28 +168,58 @@ void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
   for (size_t at = 0; at < boxes_.size(); at += boxes_[at].band) {
     const Box& box = boxes_[at];
     if (box.band > 1) {
-      if (!weave_band(&box, addresses, wire, streaming)) copy_band(&box, addresses, wire, streaming);
+      if (!weave_band(&box, addresses, wire, streaming)) copy_band(&box, addresses, wire);
     } else if (char* dst = locate(addresses, wire, box.dst, box.dst_offset)) {
       copy_simple(dst, locate(addresses, wire, box.src, box.src_offset), box.from, box.to, box.row,
                   dims_.data() + box.first_dim, box.ndim, streaming);
     }
   }
+  if (!pieced_.empty()) copy_pieces(addresses, streaming);
+}
+
+// Takes piece i of every run before piece i + 1, so that each tensor is filled in order. A short piece may then be
+// copied with what follows it, which later pieces overwrite: a fixed length spares a mispredicted branch.
+void CopyTable::copy_pieces(Addresses addresses, bool streaming) const {
+  struct Walk {
+    char *dst, *src;
+    const Run* run;
+    int64_t row;  // 0 unless whole pieces are dense
+  };
+  std::vector<Walk> walks;
+  size_t count = 0;
   for (const Run& run : pieced_) {
     if (!addresses[run.dst]) continue;
-    std::vector<Dim> dims = run.dims;
-    for (const Piece& piece : run.pieces) {
-      if (!piece.extent) continue;
-      dims[0].extent = piece.extent;
-      copy_strided(addresses[run.dst] + run.dst_offset + piece.dst, addresses[run.src] + run.src_offset + piece.src,
-                   run.from, run.to, dims.data(), dims.size(), false);
-    }
+    Dim dims[kMaxDims];
+    int64_t row;
+    const bool dense = run.from == run.to && !simplify(run.dims.data() + 1, run.dims.size() - 1, run.from, run.to, dims, row) &&
+                       run.dims[0].src == row && run.dims[0].dst == row;
+    walks.push_back({addresses[run.dst] + run.dst_offset, addresses[run.src] + run.src_offset, &run, dense ? row : 0});
+    streaming = streaming && dense && row >= 64 && row % 4 == 0;  // no line may be part streamed and part cached
+    count = std::max(count, run.pieces.size());
   }
+  for (size_t at = 0; at < count; ++at)
+    for (auto [dst, src, run, row] : walks) {
+      if (at >= run->pieces.size()) continue;
+      const Piece piece = run->pieces[at];
+      const Piece last = run->pieces.back();
+      if (row && !streaming && piece.extent * row <= kShortPiece && piece.dst + kShortPiece <= last.dst &&
+          piece.src + kShortPiece <= last.src) {
+        memcpy(dst + piece.dst, src + piece.src, kShortPiece);
+      } else if (row) {
+        loops.move_bytes(dst + piece.dst, src + piece.src, piece.extent * row, streaming);
+      } else if (piece.extent) {
+        Dim dims[kMaxDims];
+        std::copy(run->dims.begin(), run->dims.end(), dims);
+        dims[0].extent = piece.extent;
+        copy_strided(dst + piece.dst, src + piece.src, run->from, run->to, dims, run->dims.size(), false);
+      }
+    }
 }
 
 // Takes the boxes in turn over one block of the shared tensor, which so crosses main memory once.
-void CopyTable::copy_band(const Box* band, Addresses addresses, char* wire, bool) const {
+void CopyTable::copy_band(const Box* band, Addresses addresses, char* wire) const {
   Dim outer = dims_[band->first_dim], dims[kMaxDims];
-  int64_t step = std::max<int64_t>(16, kBandBlock / std::abs(band->shares_dst ? outer.dst : outer.src));
+  int64_t step = std::max<int64_t>(64, kBandBlock / std::abs(band->shares_dst ? outer.dst : outer.src));
   for (int64_t at = 0; at < outer.extent; at += step)
     for (const Box* box = band; box < band + band->band; ++box) {
       char* dst = locate(addresses, wire, box->dst, box->dst_offset);

@@ -16,7 +16,7 @@ class CopyTable {
 
   // `wire` is the address of the slots that are on the wire.
   void copy(Addresses addresses, char* wire, bool streaming) const;
-  int64_t bytes() const { return bytes_; }
+  int64_t bytes() const { return bytes_; }  // that it touches, on both sides
 
  private:
   // A run in the order of its writes, with its dense innermost axis taken as one row.
@@ -30,7 +30,8 @@ class CopyTable {
   };
 
   void join_band(Box& box);
-  void copy_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
+  void copy_pieces(Addresses addresses, bool streaming) const;
+  void copy_band(const Box* band, Addresses addresses, char* wire) const;
   bool weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
 
   std::vector<Box> boxes_;

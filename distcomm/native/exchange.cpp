@@ -19,9 +19,9 @@ struct Workspace {
 }  // namespace
 
 Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, int64_t slot_bytes,
-                   std::vector<Batch> batches, uint64_t digest, int64_t output_bytes)
+                   std::vector<Batch> batches, uint64_t digest, int64_t touched_bytes)
     : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slot_bytes_(slot_bytes),
-      batches_(std::move(batches)), digest_(digest), streaming_(worth_streaming(output_bytes)) {
+      batches_(std::move(batches)), digest_(digest), streaming_(worth_streaming(touched_bytes)) {
   for (const Batch& batch : batches_) {
     rounds_ += batch.rounds;
     for (int64_t length : batch.lengths) long_chunks_ |= length * batch.elements[kInputForm].size() >= kLongChunk;
@@ -144,6 +144,8 @@ class Exchange::Pass {
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
 
+      if (input >= 0) from.prefetch_next();
+      if (step.keep && !streaming_) to.prefetch_next();
       if (input >= 0) {
         if (!own) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
         sources[input] = own;

@@ -50,7 +50,7 @@ struct Batch {
 class Exchange {
  public:
   Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, int64_t slot_bytes,
-           std::vector<Batch> batches, uint64_t digest, int64_t output_bytes);
+           std::vector<Batch> batches, uint64_t digest, int64_t touched_bytes);
 
   // False if the header round failed; no output has been touched then.
   // `in_place` says that outputs share memory with inputs, so that MPI must not be lent either.

@@ -8,14 +8,15 @@
 
 namespace distcomm {
 
-#define DECLARE_LOOPS(set)                                                              \
-  namespace set {                                                                       \
-  FindFold find_fold;                                                                   \
-  MoveBytes move_bytes;                                                                 \
-  MoveRows move_rows;                                                                   \
-  Weave weave;                                                                          \
-  Unweave unweave;                                                                      \
-  constexpr Loops all{#set, find_fold, move_bytes, move_rows, weave, unweave};          \
+#define DECLARE_LOOPS(set)                                                                      \
+  namespace set {                                                                               \
+  FindFold find_fold;                                                                           \
+  FindAddCopies find_add_copies;                                                                \
+  MoveBytes move_bytes;                                                                         \
+  MoveRows move_rows;                                                                           \
+  Weave weave;                                                                                  \
+  Unweave unweave;                                                                              \
+  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move_rows, weave, unweave}; \
   }
 
 DECLARE_LOOPS(portable)
@@ -63,8 +64,8 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
 }
 
-// About one core's fair share of a last-level cache, with the input passing through it as well.
-bool worth_streaming(int64_t bytes) { return bytes > (12 << 20); }
+// Most of a typical last-level cache.
+bool worth_streaming(int64_t bytes) { return bytes > (24 << 20); }
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {
   if (control_ & kUnusualModes) write_control(control_ & ~kUnusualModes);

@@ -11,6 +11,7 @@ namespace distcomm {
 struct Loops {
   const char* name;
   FindFold* find_fold;
+  FindAddCopies* find_add_copies;
   MoveBytes* move_bytes;
   MoveRows* move_rows;
   Weave* weave;
@@ -22,7 +23,7 @@ extern Loops loops;
 // Throws std::invalid_argument if this processor cannot run the named build.
 void use_instruction_set(const std::string& name);
 
-// Whether a result of this size is written past the cache, which it would only flush.
+// Whether a call that touches this much memory writes past the cache, which it would only flush.
 bool worth_streaming(int64_t bytes);
 // Orders those stores before later ones; a release does not.
 void fence_streamed_stores();

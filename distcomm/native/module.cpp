@@ -6,6 +6,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "exchange.h"
@@ -83,6 +84,12 @@ void copy(const CopyTable& table, const Tensors& tensors) {
   table.copy(tensors.addresses.data(), nullptr, streaming);
 }
 
+void sum(const SumTable& table, const Tensors& tensors) {
+  nb::gil_scoped_release released;
+  LoopScope scope(false);
+  table.sum(tensors.addresses.data());
+}
+
 // Runs `body` as the one thread inside the wire, without the GIL.
 template <class Body>
 bool enter(Wire& wire, Body body) {
@@ -108,15 +115,32 @@ bool exchange(const Exchange& exchange, Wire& wire, const Tensors& tensors) {
 // A whole plan that is one compiled call, on host memory.
 struct Shortcut {
   std::shared_ptr<OverlapCheck> check;
-  std::shared_ptr<CopyTable> table;
-  std::shared_ptr<Exchange> exchange;
+  using Job = std::variant<std::shared_ptr<CopyTable>, std::shared_ptr<SumTable>, std::shared_ptr<Exchange>>;
+  Job job;
+  nb::object allocate, finish;  // as the methods of distcomm/tensors/results.py; None if there is nothing to do
 
   bool run(Wire* wire, Tensors& tensors) const {
-    if (table) return copy(*table, tensors), true;
+    if (auto* table = std::get_if<0>(&job)) return copy(**table, tensors), true;
+    if (auto* table = std::get_if<1>(&job)) return sum(**table, tensors), true;
     if (wire->claims || wire->running) return false;
-    tensors.refused = !::exchange(*exchange, *wire, tensors);
+    tensors.refused = !exchange(*std::get<2>(job), *wire, tensors);
     wire->finished += !tensors.refused;
     return !tensors.refused;
+  }
+
+  // The call's result. Null if it must take the way through Python, which knows what to do about any failure.
+  nb::object call(Wire* wire, Tensors& tensors, nb::handle out) const {
+    const bool allocates = !allocate.is_none();
+    nb::object result = allocates ? nb::steal(PyObject_CallNoArgs(allocate.ptr())) : nb::borrow(out);
+    if (!result) {
+      if (!PyErr_ExceptionMatches(PyExc_MemoryError)) throw nb::python_error();
+      return PyErr_Clear(), result;
+    }
+    if (allocates) tensors.append(result);
+    if ((allocates || check->suspects(tensors).empty()) && run(wire, tensors))
+      return finish.is_none() ? result : finish(std::move(tensors), result);
+    if (allocates) tensors.drop_outputs();
+    return {};
   }
 };
 
@@ -125,7 +149,7 @@ nb::object replay(nb::dict shortcuts, Wire* wire, nb::handle arguments, nb::hand
   if (PyObject* found = PyDict_GetItem(shortcuts.ptr(), tensors.signature.bytes().ptr())) {
     nb::object held = nb::borrow(found);
     const Shortcut& shortcut = *nb::inst_ptr<Shortcut>(held);
-    if (shortcut.check->suspects(tensors).empty() && shortcut.run(wire, tensors)) return nb::none();
+    if (nb::object result = shortcut.call(wire, tensors, outputs)) return result;
   }
   return nb::cast(std::move(tensors));
 }
@@ -179,11 +203,7 @@ NB_MODULE(_native, m) {
       .def("__init__", [](SumTable* self, nb::handle run, nb::handle copies, int64_t partial) {
         new (self) SumTable{read_run(run), each(copies, read_dim), {partial}};
       })
-      .def("run", [](const SumTable& self, const Tensors& tensors) {
-        nb::gil_scoped_release released;
-        LoopScope scope(false);
-        self.sum(tensors.addresses.data());
-      });
+      .def("run", sum);
 
   nb::class_<Wire>(m, "Wire")
       .def("__init__", [](Wire* self, nb::handle layout, nb::handle api, nb::object watch) {
@@ -208,16 +228,16 @@ NB_MODULE(_native, m) {
 
   nb::class_<Exchange>(m, "Exchange")
       .def("__init__", [](Exchange* self, nb::handle route, int64_t slot_bytes, nb::handle parts, nb::handle batches,
-                          uint64_t digest, int64_t output_bytes) {
+                          uint64_t digest, int64_t touched_bytes) {
         auto shared = std::make_shared<const Parts>(each(parts, [](nb::handle runs) { return Part(each(runs, read_run)); }));
         new (self) Exchange(each(route.attr("steps"), read_step), each(route.attr("receives"), read_receive),
                             field<int>(route, "stages"), slot_bytes,
-                            each(batches, [&](nb::handle batch) { return read_batch(batch, shared); }), digest, output_bytes);
+                            each(batches, [&](nb::handle batch) { return read_batch(batch, shared); }), digest, touched_bytes);
       })
       .def("run", exchange);
 
   nb::class_<Shortcut>(m, "Shortcut")
-      .def(nb::init<std::shared_ptr<OverlapCheck>, std::shared_ptr<CopyTable>, std::shared_ptr<Exchange>>(), "check"_a,
-           "table"_a.none(), "exchange"_a.none())
+      .def(nb::init<std::shared_ptr<OverlapCheck>, Shortcut::Job, nb::object, nb::object>(), "check"_a, "job"_a,
+           "allocate"_a.none(), "finish"_a.none())
       .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a);
 }

@@ -19,6 +19,7 @@ inline bool on_wire(int slot) { return slot < 0; }
 constexpr int kMaxDims = 64;
 
 // A stretch of a run's outermost axis with offsets of its own: one sequence of a ragged batch.
+// The pieces of a table's runs, taken in turn, cover each destination in rising order.
 struct Piece {
   int64_t extent, src, dst;
 };

@@ -161,9 +161,15 @@ class Reader {
   }
 
   void offsets(PyObject* ragged) {
-    nb::object held = nb::getattr(ragged, "_offsets");
-    auto* array = (PyArrayObject*)held.ptr();
-    hash_.add(kRagged), hash_.add(PyArray_DATA(array), PyArray_DIM(array, 0) * sizeof(int64_t));
+    nb::object digest = nb::getattr(ragged, "_digest");
+    if (digest.is_none()) {
+      nb::object held = nb::getattr(ragged, "_offsets");
+      auto* array = (PyArrayObject*)held.ptr();
+      Hash hash;
+      hash.add(PyArray_DATA(array), PyArray_DIM(array, 0) * sizeof(int64_t));
+      nb::setattr(ragged, "_digest", digest = hash.bytes());
+    }
+    hash_.add(kRagged), value(digest.ptr(), 0);
   }
 
   // Subclasses and special tensors are taken only once Python has vetted them.
@@ -257,6 +263,8 @@ Tensors::Tensors(nb::handle arguments, nb::handle input_tree, nb::handle output_
   } catch (Stop) {
   }
 }
+
+void Tensors::drop_outputs() { arrays.resize(inputs), addresses.resize(inputs), spans.resize(inputs); }
 
 void Tensors::append(nb::handle tree) { Reader(*this).tree(tree.ptr(), 0); }
 

@@ -48,6 +48,7 @@ class Tensors {
 
   // Gives the next slots to arrays that distcomm allocated.
   void append(nb::handle arrays);
+  void drop_outputs();
 
   Hash placement() const;
 

@@ -25,7 +25,8 @@ def offsets_of(lengths: Offsets) -> Offsets:
 class Ragged:
     """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`."""
 
-    __slots__ = ("_offsets", "_values")
+    __slots__ = ("_digest", "_offsets", "_values")
+    _digest: bytes | None  # of the offsets; the compiled reader fills it in
     _offsets: Offsets
     _values: Any
 
@@ -50,7 +51,9 @@ class Ragged:
 
     def _hold(self, values: Any, offsets: Offsets) -> "Ragged":
         offsets.flags.writeable = False  # they are checked once, and shared with plans
-        self._values, self._offsets = values, offsets
+        if offsets is not getattr(self, "_offsets", None):
+            self._offsets, self._digest = offsets, None
+        self._values = values
         return self
 
     @property

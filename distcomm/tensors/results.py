@@ -17,7 +17,6 @@ class NewResults:
 
     def __init__(self, result: Tree, first_slot: int) -> None:
         self._tree = result
-        self.is_out = result is None
         self.views: list[View] = leaves(result)
         for slot, view in enumerate(self.views, first_slot):
             view.place(slot)
@@ -40,7 +39,7 @@ class NewResults:
         except (MemoryError, RuntimeError) as error:  # PyTorch raises the latter
             raise MemoryError(f"the result of {self._nbytes:,} bytes is too large to allocate: {error}") from None
 
-    def assemble(self, arrays: list[Any]) -> Tree:
+    def finish(self, tensors: _native.Tensors, arrays: list[Any]) -> Tree:
         if self._flat:
             return rebuild(self._tree, arrays)
         if self.plain and isinstance(self._tree, View):
@@ -63,7 +62,7 @@ class GivenResults:
         self._offsets: dict[int, Any] = {}
         self._fit(result, out, ("out",))
         self._torch_slots = [view.slot for view in self.views if view.library == "torch"]
-        self.is_out, self.plain = True, not (self._offsets or self._torch_slots)
+        self.plain = not (self._offsets or self._torch_slots)
 
     def _fit(self, result: Tree, out: Tree, path: Path) -> None:
         if isinstance(result, View) and isinstance(out, View):
@@ -83,13 +82,14 @@ class GivenResults:
         elif result is not None or out is not None:
             raise ValueError(f"{format_path(path)} is {outline(out)}, but the result there is {outline(result)}")
 
-    def finish(self, tensors: _native.Tensors, out: Tree) -> None:
+    def finish(self, tensors: _native.Tensors, out: Tree) -> Tree:
         if self._torch_slots:
             mark_written([tensors.array(slot) for slot in self._torch_slots])
         if self._offsets:
             for view, leaf in zip(self.views, leaves(out), strict=True):
                 if isinstance(leaf, Ragged):
                     leaf._hold(leaf.values, self._offsets[view.slot])
+        return out
 
 
 def _check_fit(result: View, out: View) -> None:

@@ -47,6 +47,7 @@ class HostTransport:
         self.topology, self.crowded = topology, crowded
         island = topology.island_of[channel.rank]
         mates, bank = topology.islands[island], bank_bytes(topology)
+        self.mates = len(mates)
         self._memory = (shared, shm.private(2 * bank))
         leaders = [members[0] for members in topology.islands]
         shared_at, inbox_at = map(shm.address_of, self._memory)

@@ -83,7 +83,8 @@ struct Loop {
   static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t begin, int64_t end,
                                   int divisor, bool streaming) {
     for (int64_t i = begin; i < end; i += kLanes) {
-      Out result = Kernel::fold([&](int s) { return load<In>(srcs[s] + i * kInSize); }, sources, divisor);
+      auto read = [&](int s) { return prefetch(srcs[s], i * kInSize + kAhead), load<In>(srcs[s] + i * kInSize); };
+      Out result = Kernel::fold(read, sources, divisor);
       streaming ? stream(dst + i * kOutSize, result) : store(dst + i * kOutSize, result);
     }
   }
@@ -91,14 +92,18 @@ struct Loop {
   static void run(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming) {
     streaming = streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0;
     int64_t begin = streaming ? bytes_to_line(dst) / kOutSize : 0, end = count - (count - begin) % kLanes;
-    partial(dst, srcs, sources, 0, begin, divisor);
+    // The last vector may overlap the one before. It is folded first, since dst may be a source.
+    const bool overlaps = !streaming && count >= kLanes;
+    Out last{};
+    if (overlaps) last = Kernel::fold([&](int s) { return load<In>(srcs[s] + (count - kLanes) * kInSize); }, sources, divisor);
+    if (begin) partial(dst, srcs, sources, 0, begin, divisor);
     if (sources == 2) {
       const char* pair[2] = {srcs[0], srcs[1]};  // a local copy stays in registers
       whole(dst, pair, 2, begin, end, divisor, streaming);
     } else {
       whole(dst, srcs, sources, begin, end, divisor, streaming);
     }
-    partial(dst, srcs, sources, end, count, divisor);
+    overlaps ? store(dst + (count - kLanes) * kOutSize, last) : partial(dst, srcs, sources, end, count, divisor);
   }
 };
 

@@ -13,6 +13,11 @@ namespace distcomm {
 using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming);
 using FindFold = Fold*(Op op, Number from, Number to);
 
+// totals[i] += src[offsets[i] + c * copies.src] for each copy c in order, in the type that `from` is combined in.
+// Both arrays have room for a multiple of 8. There are loops for real floats only.
+using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim copies);
+using FindAddCopies = AddCopies*(Number from);
+
 using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming);
 
 // Copies outer.extent x inner.extent rows of `bytes` each.

@@ -7,7 +7,6 @@ namespace distcomm::INSTRUCTION_SET {
 namespace {
 
 using Bytes = Vector<char, kVectorBytes>;
-constexpr int64_t kAhead = 1024;
 
 // glibc copies with `rep movsb`, which AMD's processors run up to 20 times slower at some distances between the two.
 ALWAYS_INLINE bool memcpy_is_quick() {
@@ -87,9 +86,7 @@ void move_word_pairs(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
   });
 }
 
-}  // namespace
-
-void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
+void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner) {
   if (bytes == 1) return move_words<uint8_t>(dst, src, outer, inner);
   if (bytes == 2) return move_words<uint16_t>(dst, src, outer, inner);
   if (bytes == 4) return move_words<uint32_t>(dst, src, outer, inner);
@@ -98,14 +95,25 @@ void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, 
   if (bytes < 8) return move_word_pairs<uint32_t>(dst, src, bytes, outer, inner);
   if (bytes < 16) return move_word_pairs<uint64_t>(dst, src, bytes, outer, inner);
   if (bytes <= 32) return move_word_pairs<Vector<char, 16>>(dst, src, bytes, outer, inner);
-  if (bytes < 8 * kLine) {
-    int64_t last = bytes - kVectorBytes;
-    return each_row(dst, src, outer, inner, [last](char* to, const char* from) {
-      for (int64_t at = 0; at < last; at += kVectorBytes) store(to + at, load<Bytes>(from + at));
-      store(to + last, load<Bytes>(from + last));
+  int64_t last = bytes - kVectorBytes;
+  each_row(dst, src, outer, inner, [last](char* to, const char* from) {
+    for (int64_t at = 0; at < last; at += kVectorBytes) store(to + at, load<Bytes>(from + at));
+    store(to + last, load<Bytes>(from + last));
+  });
+}
+
+}  // namespace
+
+void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
+  if (bytes >= 8 * kLine)
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) {
+      for (int64_t at = 0; at < least(bytes, kAhead); at += kLine) prefetch(from, inner.src + at);
+      move_bytes(to, from, bytes, streaming);
     });
-  }
-  each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_bytes(to, from, bytes, streaming); });
+  else if (streaming && bytes >= 2 * kLine && bytes % 4 == 0 && inner.dst == bytes)
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_bytes(to, from, bytes, true); });
+  else
+    move_short_rows(dst, src, bytes, outer, inner);
 }
 
 }  // namespace distcomm::INSTRUCTION_SET

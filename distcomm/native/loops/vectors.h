@@ -18,6 +18,7 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 constexpr int kLine = 64;
+constexpr int64_t kAhead = 1024;  // bytes by which dense reads are prefetched
 
 template <class T, int N>
 struct VectorOf {

@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kWeaveTile = 16 << 10;     // fits the first-level cache
 constexpr int kUnweaveTile = 128 << 10;  // larger, since each strand gets only its share of it in one run
+constexpr int kFewStrands = 8;           // the cache keeps up with this many, so they need no tile
 
 template <class T>
 struct Square {
@@ -62,10 +63,12 @@ void weave_few(char* __restrict tile, char* const* strands, int64_t begin, int64
 }
 
 template <class T, int kCount>
-void unweave_few(char* __restrict tile, int64_t row, const char* __restrict woven, int64_t length) {
+void unweave_few(char* const* strands, const char* __restrict woven, int64_t length) {
+  char* to[kCount];
+  for (int j = 0; j < kCount; ++j) to[j] = strands[j];
 #pragma GCC ivdep
   for (int64_t i = 0; i < length; ++i)
-    for (int j = 0; j < kCount; ++j) store(tile + j * row + i * sizeof(T), load<T>(woven + (i * kCount + j) * sizeof(T)));
+    for (int j = 0; j < kCount; ++j) store(to[j] + i * sizeof(T), load<T>(woven + (i * kCount + j) * sizeof(T)));
 }
 
 // Squares cover `extent` by stepping back at the end, so the last one overlaps its neighbour.
@@ -100,21 +103,24 @@ void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int6
 }
 
 template <class T>
-void unweave_tile(char* tile, int64_t row, const char* woven, int64_t pitch, int count, int64_t length) {
+void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int count, int64_t length) {
   constexpr int64_t size = sizeof(T), side = Square<T>::kSide;
   if (pitch == count * size) {
-    if (count == 2) return unweave_few<T, 2>(tile, row, woven, length);
-    if (count == 3) return unweave_few<T, 3>(tile, row, woven, length);
-    if (count == 4) return unweave_few<T, 4>(tile, row, woven, length);
-    if (count == 8 && side > 8) return unweave_few<T, 8>(tile, row, woven, length);
+    if (count == 2) return unweave_few<T, 2>(strands, woven, length);
+    if (count == 3) return unweave_few<T, 3>(strands, woven, length);
+    if (count == 4) return unweave_few<T, 4>(strands, woven, length);
+    if (count == 8 && side > 8) return unweave_few<T, 8>(strands, woven, length);
   }
-  if (count < side || length < side) return move_rows(tile, woven, size, {count, size, row}, {length, pitch, size}, false);
+  if (count < side || length < side) {
+    for (int j = 0; j < count; ++j) move_rows(strands[j], woven + j * size, size, {1, 0, 0}, {length, pitch, size}, false);
+    return;
+  }
   each_square<side>(length, [&](int64_t i) {
     each_square<side>(count, [&](int64_t j) {
       if (j * size % kLine == 0)
         for (int r = 0; r < side; ++r) prefetch(woven, (i + r + 16) * pitch + j * size);
       Square<T>::transpose([&](int r) { return woven + (i + r) * pitch + j * size; },
-                           [&](int r) { return tile + (j + r) * row + i * size; });
+                           [&](int r) { return strands[j + r] + i * size; });
     });
   });
 }
@@ -129,9 +135,12 @@ ALWAYS_INLINE void with_word(int size, Visit visit) {
 void weave(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming) {
   alignas(kLine) char tile[kWeaveTile + kLine * kMaxStrands];
   int64_t row = count * size, step = (kWeaveTile / count + kLine - 1) / kLine * kLine / size;
+  const bool direct = !streaming && count <= kFewStrands && pitch == row;
   for (int64_t begin = 0; begin < length; begin += step) {
     int64_t rows = least(step, length - begin);
-    with_word(size, [&](auto word) { weave_tile<decltype(word)>(tile, strands, count, begin, rows); });
+    char* target = direct ? woven + begin * pitch : tile;
+    with_word(size, [&](auto word) { weave_tile<decltype(word)>(target, strands, count, begin, rows); });
+    if (direct) continue;
     if (pitch == row)
       move_bytes(woven + begin * pitch, tile, rows * row, streaming);
     else
@@ -143,11 +152,14 @@ void unweave(char* woven, int64_t pitch, char* const* strands, int count, int64_
   alignas(kLine) char tile[kUnweaveTile + kLine * kMaxStrands];
   int64_t bytes = least(kUnweaveTile / count / kLine * kLine, 4096), step = bytes / size;
   int64_t row = bytes + kLine;  // the padding keeps the tile's rows out of each other's cache sets
+  const bool direct = !streaming && count <= kFewStrands;
   for (int64_t begin = 0; begin < length; begin += step) {
     int64_t rows = least(step, length - begin);
-    with_word(size, [&](auto word) { unweave_tile<decltype(word)>(tile, row, woven + begin * pitch, pitch, count, rows); });
-    for (int j = 0; j < count; ++j)
-      if (strands[j]) move_bytes(strands[j] + begin * size, tile + j * row, rows * size, streaming);
+    char* targets[kMaxStrands];
+    for (int j = 0; j < count; ++j) targets[j] = direct && strands[j] ? strands[j] + begin * size : tile + j * row;
+    with_word(size, [&](auto word) { unweave_tile<decltype(word)>(targets, woven + begin * pitch, pitch, count, rows); });
+    for (int j = 0; j < count && !direct; ++j)
+      if (strands[j]) move_bytes(strands[j] + begin * size, targets[j], rows * size, streaming);
   }
 }
 
