@@ -38,6 +38,9 @@ test-unit: $(INSTALLED)
 
 test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3
 
+# Transports do not know which library a tensor is from, so the slower runs leave PyTorch out.
+ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE += -k "not torch"
+
 # ranks-TRANSPORT-COUNT
 ranks-%: $(INSTALLED)
 	DISTCOMM_TRANSPORT=$(word 1,$(subst -, ,$*)) $(RUN) -n $(word 2,$(subst -, ,$*)) $(SUITE)
@@ -58,7 +61,7 @@ test-jobs: $(INSTALLED)
 	$(USE) $(PYTEST) tests/jobs tests/torch_backend
 
 # One GPU is enough. The parts are independent, so `make -j` may be used.
-test-gpu: gpu-unit $(foreach link,ipc host nccl,$(foreach count,1 2 3,gpu-$(link)-$(count)))
+test-gpu: gpu-unit gpu-jobs $(foreach link,ipc host nccl,$(foreach count,1 2 3,gpu-$(link)-$(count)))
 
 $(VENV)/$(CUDA): $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --editable ".[$(CUDA)]"
@@ -70,6 +73,9 @@ gpu-present: $(INSTALLED:installed=$(CUDA))
 
 gpu-unit: gpu-present
 	$(USE) $(PYTEST) $(ON_GPU) tests/unit
+
+gpu-jobs: gpu-present
+	$(USE) $(PYTEST) $(ON_GPU) tests/jobs tests/torch_backend
 
 # gpu-TRANSPORT-COUNT
 gpu-%: gpu-present

@@ -9,8 +9,9 @@ import threading
 import time
 from functools import cache
 from types import TracebackType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
+from distcomm import _native
 from distcomm.group import work
 from distcomm.launcher import load_mpi
 from distcomm.trace import flush_timelines
@@ -91,6 +92,20 @@ def _in_child() -> None:
     work.forked = True
     for member in _open:
         member.disown()
+    # mpi4py would finalise MPI at this child's exit too, in the rank's name, so the child stops just short of that.
+    # Python tells no hook its exit code, hence the stand-in for sys.exit.
+    asked: list[Any] = [0]
+
+    def remember_and_exit(code: Any = None, /) -> NoReturn:
+        asked.append(code or 0)
+        raise SystemExit(code)
+
+    def stop_short() -> None:
+        code = 1 if hasattr(sys, "last_value") or not isinstance(asked[-1], int) else asked[-1]
+        _native.skip_exit_functions(code & 0xFF)
+
+    sys.exit = remember_and_exit
+    atexit.register(stop_short)
 
 
 @cache

@@ -5,7 +5,9 @@ is waiting; those that do not answer are the missing ones.
 """
 
 import json
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +17,12 @@ from distcomm.transports.mpi import NOTE_TAG, Channel
 
 WARN_AFTER = 60.0
 _ANSWER_TIME = 1.0  # seconds that ranks get to answer, at most
+
+
+def _callers_level() -> int:
+    """The stack level at which a warning shows the program's own line, and so which call it is about."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith("distcomm.")), 1)
 
 
 class Presence:
@@ -84,7 +92,7 @@ class Presence:
             if self._deadlines.pop(0) == self.timeout:
                 raise CollectiveTimeout(f"{found} within the timeout of {self.timeout:g} s", missing)
             waiting = f"rank {self.channel.rank} is still waiting in call #{self.finished() + 1}"
-            warnings.warn(f"distcomm: {waiting}: {found} within {deadline:g} s", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"distcomm: {waiting}: {found} within {deadline:g} s", RuntimeWarning, _callers_level())
 
     def _check_leavers(self) -> None:
         gone = {rank: note for rank, note in self.left.items() if note["finished"] <= self.finished()}

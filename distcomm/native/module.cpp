@@ -154,6 +154,13 @@ nb::object replay(nb::dict shortcuts, Wire* wire, nb::handle arguments, nb::hand
   return nb::cast(std::move(tensors));
 }
 
+// The process will end with `code` once the interpreter has, ahead of what other modules gave to Py_AtExit.
+void skip_exit_functions(int code) {
+  static int chosen;
+  chosen = code;
+  Py_AtExit([] { std::fflush(nullptr), std::_Exit(chosen); });
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -164,6 +171,7 @@ NB_MODULE(_native, m) {
 
   m.def("instruction_set", [] { return loops.name; });
   m.def("use_instruction_set", use_instruction_set);
+  m.def("skip_exit_functions", skip_exit_functions);
   m.def("know_basics", know_basics);
   m.def("know_cupy", know_cupy);
   m.def("know_torch", know_torch);

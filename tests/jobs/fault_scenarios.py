@@ -27,7 +27,7 @@ FAULTS = {
     "raise": throw,
     "exit": sys.exit,
     "exit 3": lambda: sys.exit(3),
-    "os._exit": lambda: os._exit(0),
+    "os._exit": lambda: os._exit(3),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "segfault": lambda: ctypes.string_at(0),
     "interrupt": lambda: signal.raise_signal(signal.SIGINT),
@@ -151,7 +151,7 @@ def work_that_cannot_finish(world, call):
 
 def fork(world):
     world.all_reduce(1, async_op=True).wait()
-    for leave in (sys.exit, os._exit, lambda code: throw()):
+    for leave, code in ((lambda: sys.exit(), 0), (lambda: sys.exit(3), 3), (lambda: os._exit(0), 0), (throw, 1)):
         if (child := os.fork()) == 0:
             assert dc.tile(np.ones(1), 2).tolist() == [1, 1]
             for call in (world.barrier, lambda: world.recv(0, async_op=True).wait(), dc.init):
@@ -160,8 +160,8 @@ def fork(world):
                 except dc.DistcommError as error:
                     say(f"refused: {error}")
             world.close()
-            leave(0)
-        os.waitpid(child, 0)
+            leave()
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == code
         assert world.all_reduce(np.ones(100_000))[-1] == world.all_reduce(1, async_op=True).wait() == world.size
     say("finished")
 

@@ -15,7 +15,8 @@ SCENARIOS = Path(__file__).with_name("fault_scenarios.py")
 LIMIT = 10  # Seconds from a fault to the end of the job.
 MPIS_OWN_FILES = ("mpich_", "sm_segment", "vader_", "ucx_", "osc_")
 
-transports = pytest.mark.parametrize("transport", ["shm", "mpi"])
+# pytest-mpi skips a test whose whole id is "mpi".
+transports = pytest.mark.parametrize("transport", ["shm", "mpi"], ids="over {}".format)
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def launched(folder, *arguments, transport="shm", **options):
     before = set(os.listdir(shm))
     with Job(SCENARIOS, *arguments, folder=folder, env={"DISTCOMM_TRANSPORT": transport}, **options) as job:
         yield job
-    assert "a wrong result" not in job.output
+    assert "AssertionError" not in job.output
     assert [name for name in set(os.listdir(shm)) - before if not name.startswith(MPIS_OWN_FILES)] == []
 
 
@@ -165,7 +166,7 @@ def test_exit_with_work_that_cannot_finish(tmp_path, call):
 
 def test_fork(tmp_path):
     output = assert_succeeds(tmp_path, "fork")
-    assert len(re.findall("refused: .*fork", output)) == 2 * 3 * 3, output
+    assert len(re.findall("refused: .*fork", output)) == 2 * 4 * 3, output
 
 
 @transports
@@ -194,5 +195,5 @@ def test_waiting_ranks_yield_their_cores(tmp_path, transport):
 
 def test_the_late_job_is_warned_about_and_goes_on(late_job):
     assert late_job.finish(timeout=120) == 0
-    assert len(re.findall(r"barrier.*ranks? \[?1", late_job.output)) == 1, late_job.output
+    assert len(re.findall(r"rank 1 did not arrive within 60 s\s+world.barrier\(\)", late_job.output)) == 1, late_job.output
     assert late_job.output.count("finished") == 2
