@@ -65,7 +65,7 @@ void use_instruction_set(const std::string& name) {
 }
 
 // Most of a typical last-level cache.
-bool worth_streaming(int64_t bytes) { return bytes > (24 << 20); }
+bool worth_streaming(int64_t bytes) { return bytes > (20 << 20); }
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {
   if (control_ & kUnusualModes) write_control(control_ & ~kUnusualModes);

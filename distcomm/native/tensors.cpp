@@ -145,8 +145,16 @@ class Reader {
 
   void items(PyObject* sequence, int depth, void (Reader::*read)(PyObject*, int)) {
     open(kSequence, sequence, Py_SIZE(sequence), depth);
-    for (Py_ssize_t at = 0; at < Py_SIZE(sequence); ++at)
+    for (Py_ssize_t at = 0; at < Py_SIZE(sequence); ++at) {
+      if (at + 16 < Py_SIZE(sequence)) prefetch(PySequence_Fast_GET_ITEM(sequence, at + 16), PySequence_Fast_GET_ITEM(sequence, at + 8));
       (this->*read)(nb::borrow(PySequence_Fast_GET_ITEM(sequence, at)).ptr(), depth + 1);
+    }
+  }
+
+  // The objects of a long list have left the cache, and so have their shapes, which only the object leads to.
+  static void prefetch(PyObject* far, PyObject* near) {
+    __builtin_prefetch(far), __builtin_prefetch((char*)far + 64);
+    if (Py_TYPE(near) == known.ndarray) __builtin_prefetch(PyArray_DIMS((PyArrayObject*)near));
   }
 
   void entries(PyObject* dict, int depth) {
