@@ -76,9 +76,7 @@ class Program:
         self._check = _native.OverlapCheck(plan.aliases)
         self._addresses: dict[bytes, cuda.Resident] = {}
         self.placement = Placement(plan.device, {view.library for view in self._views if view.device != HOST})
-        self.weight = len(self._views) + sum(
-            len(view.offsets) // 4 for view in self._views if view.offsets is not None
-        )
+        self.weight = len(self._views) + sum(len(view.offsets) // 4 for view in self._views if view.offsets is not None)
 
     def _compiled(self) -> _native.CopyTable | _native.SumTable | _native.Exchange | None:
         """The one compiled call that does all the work, if there is such."""

@@ -43,7 +43,7 @@ class DistilGpt2(nn.Module):
 
 def _step(model: nn.Module, tokens: torch.Tensor) -> Call:
     def run() -> list[Any]:
-        model.zero_grad()
+        model.zero_grad(set_to_none=False)  # faulting in new pages is noisy
         model(tokens).backward()
         return [parameter.grad for parameter in model.parameters()]
 

@@ -80,9 +80,10 @@ def measure(case: Case, team: Team, effort: Effort, finished: Callable[[Call], C
         running.append((floor, finished(case.floor)))
         running[-1][1]()
     spent = 0.0
+    least_samples = effort.least_samples * (4 if case.net_of_floor else 1)  # a difference is noisier than a time
     for turn in count():
         taken = min((len(timing.samples) for timing, _ in running), default=MOST_SAMPLES)
-        if taken >= MOST_SAMPLES or (taken >= effort.least_samples and spent >= effort.seconds):
+        if taken >= MOST_SAMPLES or (taken >= least_samples and spent >= effort.seconds):
             break
         # Each round starts one contender later, so that none always runs first.
         order = running[turn % len(running) :] + running[: turn % len(running)]

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kBlockBytes = 16 << 10;  // of the result, summed at a time
 constexpr int64_t kGathered = 64 << 10;    // bytes of copies that are made dense at a time
 constexpr int kMaxSources = 256;           // copies to one fold
-constexpr int64_t kWorthReadingInPlace = 64;
+constexpr int64_t kWorthReadingInPlace = 256;
 
 // One box of the result. Its totals are dense, and in the partial type.
 class Block {
@@ -48,13 +48,15 @@ class Block {
   }
 
   void add_by_lanes(const char* src, AddCopies* add) {
-    int64_t offsets[kBlockBytes / sizeof(float) + 8], *next = offsets;
-    for_each_index(dims_, ndim_, [&](int64_t offset, int64_t) { *next++ = offset; });
-    std::fill_n(next, 8, 0);
+    int64_t offsets[kBlockBytes / sizeof(float) + kMostLanes], *next = offsets;
+    const Dim row = dims_[ndim_ - 1];
+    const int64_t length = row.src == table_.run.from.size() && row.extent >= kMostLanes ? row.extent : 1;
+    for_each_index(dims_, ndim_ - (length > 1), [&](int64_t offset, int64_t) { *next++ = offset; });
+    std::fill_n(next, kMostLanes, 0);
     // Adding to -0 changes nothing, whereas +0 would turn a sum of -0 into +0.
-    table_.partial.size() == 4 ? void(std::fill_n((float*)total_, count_ + 8, -0.f))
-                               : void(std::fill_n((double*)total_, count_ + 8, -0.));
-    each_line_of_copies([&](int64_t outer) { add(total_, src + outer, offsets, count_, table_.copies.back()); });
+    table_.partial.size() == 4 ? void(std::fill_n((float*)total_, count_ + kMostLanes, -0.f))
+                               : void(std::fill_n((double*)total_, count_ + kMostLanes, -0.));
+    each_line_of_copies([&](int64_t outer) { add(total_, src + outer, offsets, count_ / length, length, table_.copies.back()); });
   }
 
   // Copies are first made dense in the partial type, unless they are so already.

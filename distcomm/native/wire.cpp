@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -14,7 +15,7 @@ namespace {
 
 constexpr size_t kSendsInFlight = 8;  // more would only queue at the link, and crowd the receivers
 constexpr int kFlagSpins = 1000, kRequestSpins = 100;  // each some tens of microseconds
-constexpr double kProgressEvery = 100e-6, kSleepAfter = 5e-3, kWatchEvery = 10e-3, kDozeAfter = 0.2;
+constexpr double kProgressEvery = 100e-6, kSleepAfter = 5e-3, kWatchEvery = 10e-3;
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -55,7 +56,7 @@ void Wire::wait(Ready ready, int spins) {
     if (elapsed < kSleepAfter)
       sched_yield();
     else
-      std::this_thread::sleep_for(std::chrono::microseconds(elapsed < kDozeAfter ? 20 : 500));
+      std::this_thread::sleep_for(std::chrono::duration<double>(std::min(elapsed / 32, 500e-6)));  // at most 3% late
   }
   waited += now() - start;
 }

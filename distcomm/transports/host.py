@@ -13,7 +13,7 @@ from distcomm.transports.mpi import Channel
 _CACHED_TICK = 256 << 10
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
-_MESSAGE = 1 << 20
+_MESSAGE = 512 << 10
 _SMALLEST_SLOT = 4 << 10
 
 

@@ -195,5 +195,7 @@ def test_waiting_ranks_yield_their_cores(tmp_path, transport):
 
 def test_the_late_job_is_warned_about_and_goes_on(late_job):
     assert late_job.finish(timeout=120) == 0
-    assert len(re.findall(r"rank 1 did not arrive within 60 s\s+world.barrier\(\)", late_job.output)) == 1, late_job.output
+    assert len(re.findall(r"rank 1 did not arrive within 60 s\s+world.barrier\(\)", late_job.output)) == 1, (
+        late_job.output
+    )
     assert late_job.output.count("finished") == 2

@@ -53,7 +53,13 @@ def test_every_run_length_at_every_alignment(device_kind):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, np.dtype("int8"), np.dtype("complex64")], ids=str)
 def test_long_tile_grad(device_kind, dtype):
-    for shape, repeats in (((20011,), (3,)), ((1531, 3), (1, 4)), ((33, 65), (4, 5)), ((2,), (1000,))):
+    for shape, repeats in (
+        ((20011,), (3,)),
+        ((1531, 3), (1, 4)),
+        ((33, 65), (4, 5)),
+        ((9, 301), (2, 3)),
+        ((2,), (1000,)),
+    ):
         grad = values(tuple(np.multiply(shape, repeats)), dtype)
         check_kernel(device_kind, "tile_grad", grad, shape, repeats)
 

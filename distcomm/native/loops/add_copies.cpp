@@ -1,4 +1,4 @@
-// The inner loop for sums whose results do not lie side by side in the source. Each gets a lane, so each keeps its order.
+// The inner loops for sums of short rows and scattered elements. Each result gets a lane, so each keeps its order.
 #include "loops.h"
 #include "numbers.h"
 
@@ -20,9 +20,33 @@ ALWAYS_INLINE void add_lanes(char* totals, const char* src, const int64_t* offse
   store(totals, total);
 }
 
+// The last vector overlaps the one before it, so it is summed before that is stored.
+template <class From, int N>
+ALWAYS_INLINE void add_row(char* totals, const char* src, int64_t length, Dim copies) {
+  using Stored = typename From::Stored;
+  using Wide = typename From::Wide;
+  auto sum_at = [&](int64_t at) {
+    auto total = load<Vector<Wide, N>>(totals + at * sizeof(Wide));
+    for (int64_t copy = 0; copy < copies.extent; ++copy)
+      total += From::template widen<N>(load<Vector<Stored, N>>(src + copy * copies.src + at * (int64_t)sizeof(Stored)));
+    return total;
+  };
+  const auto last = sum_at(length - N);
+  for (int64_t at = 0; at < length - N; at += N) store(totals + at * sizeof(Wide), sum_at(at));
+  store(totals + (length - N) * sizeof(Wide), last);
+}
+
 template <class From>
-void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim copies) {
+void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies) {
   constexpr int kSize = sizeof(typename From::Wide), kLanes = kVectorBytes / kSize;
+  if (length > 1) {
+    for (int64_t row = 0; row < count; ++row) {
+      for (int64_t ahead = 0; row + 2 < count && ahead < least(copies.extent * copies.src, 2048); ahead += kLine)
+        prefetch(src, offsets[row + 2] + ahead);
+      add_row<From, kLanes>(totals + row * length * kSize, src + offsets[row], length, copies);
+    }
+    return;
+  }
   if (count <= kLanes / 2 && kSize == sizeof(typename From::Stored))
     return add_lanes<From, kLanes / 2>(totals, src, offsets, copies);
   for (int64_t at = 0; at < count; at += kLanes) {

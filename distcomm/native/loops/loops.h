@@ -13,9 +13,11 @@ namespace distcomm {
 using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming);
 using FindFold = Fold*(Op op, Number from, Number to);
 
-// totals[i] += src[offsets[i] + c * copies.src] for each copy c in order, in the type that `from` is combined in.
-// Both arrays have room for a multiple of 8. There are loops for real floats only.
-using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim copies);
+// Adds to row i of `totals` the dense row at src + offsets[i] + c * copies.src, for each copy c in order, in the type
+// that `from` is combined in. There are loops for real floats only.
+// The length of a row is 1, or at least kMostLanes. Both arrays have room for that many more elements.
+constexpr int kMostLanes = 8;
+using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies);
 using FindAddCopies = AddCopies*(Number from);
 
 using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming);
