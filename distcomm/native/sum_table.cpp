@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kBlockBytes = 16 << 10;  // of the result, summed at a time
 constexpr int64_t kGathered = 64 << 10;    // bytes of copies that are made dense at a time
 constexpr int kMaxSources = 256;           // copies to one fold
-constexpr int64_t kWorthReadingInPlace = 256;
+constexpr int64_t kWorthReadingInPlace = 64;
+constexpr int64_t kPassBytes = 4 << 10, kPassCopies = 4;  // a pass adds the copies within the first, or at least the second
 
 // One box of the result. Its totals are dense, and in the partial type.
 class Block {
@@ -31,7 +32,7 @@ class Block {
 
   void sum(char* dst, const char* src) {
     const Element from = table_.run.from;
-    AddCopies* add = long_and_dense_ || from.swapped() ? nullptr : loops.find_add_copies(from.number());
+    AddCopies* add = from.swapped() ? nullptr : loops.find_add_copies(from.number());
     if (!table_.copies.back().extent)
       memset(total_, 0, bytes_);
     else if (add)
@@ -56,7 +57,12 @@ class Block {
     // Adding to -0 changes nothing, whereas +0 would turn a sum of -0 into +0.
     table_.partial.size() == 4 ? void(std::fill_n((float*)total_, count_ + kMostLanes, -0.f))
                                : void(std::fill_n((double*)total_, count_ + kMostLanes, -0.));
-    each_line_of_copies([&](int64_t outer) { add(total_, src + outer, offsets, count_ / length, length, table_.copies.back()); });
+    const Dim inner = table_.copies.back();
+    const int64_t step = std::max(kPassCopies, kPassBytes / std::max<int64_t>(1, std::abs(inner.src)));
+    each_line_of_copies([&](int64_t outer) {
+      for (int64_t at = 0; at < inner.extent; at += step)
+        add(total_, src + outer + at * inner.src, offsets, count_ / length, length, {std::min(step, inner.extent - at), inner.src, 0});
+    });
   }
 
   // Copies are first made dense in the partial type, unless they are so already.
@@ -102,7 +108,8 @@ void SumTable::sum(Addresses addresses) const {
   int cut = dims.size() - 1;
   const int64_t most = kBlockBytes / partial.size();
   int64_t inside = 1;
-  const bool long_rows = dims.back().src == run.from.size() && dims.back().extent >= kWorthReadingInPlace;
+  const bool long_rows = dims.back().src == run.from.size() && dims.back().extent >= kWorthReadingInPlace &&
+                         !loops.find_add_copies(run.from.number());
   for (; cut > 0 && !long_rows && inside * dims[cut].extent <= most; --cut) inside *= dims[cut].extent;
   const Dim whole = dims[cut];
   const int64_t step = most / inside;

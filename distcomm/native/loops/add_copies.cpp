@@ -1,4 +1,4 @@
-// The inner loops for sums of short rows and scattered elements. Each result gets a lane, so each keeps its order.
+// The inner loops for sums of real floats. Each result gets a lane, so each keeps its order.
 #include "loops.h"
 #include "numbers.h"
 
