@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 import numpy as np
@@ -119,6 +119,20 @@ def ordinary(
             separate = peers.torch_all_reduces(job, job.gloo, exchange.outputs)
             contenders.append(Contender("gloo per tensor", separate, reset=reset))
     return exchange.case(*contenders)
+
+
+def unplanned(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:
+    """Each call's tree has a key not used before, so it is planned from nothing, as new shapes are."""
+    exchange, keys = Exchange(job, collective, shapes), count()
+    method = getattr(job.world, collective)
+    arguments = {} if collective == "all_reduce" else {"axis": None}
+
+    def first_call() -> None:
+        key = next(keys)
+        method({key: exchange.inputs}, out={key: exchange.outputs}, **arguments)
+
+    peer = peers.per_tensor(job, collective, exchange.inputs, exchange.outputs)
+    return exchange.case(Contender("distcomm", first_call), Contender("mpi4py per tensor", peer))
 
 
 def strided(job: Job, collective: str, layout: str, rows: int, columns: int) -> Case:

@@ -114,6 +114,8 @@ def _cliffs() -> Iterator[Entry]:
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):
         yield from _each_collective(f"no out {name}", collectives.allocating, WORKLOADS[name]())
     yield from _each_collective("no out 64MiB", collectives.allocating, [(1 << 24,)])
+    for name in ("one_4k", "one_1m", "many_small", "resnet50"):
+        yield from _each_collective(f"first call {name}", collectives.unplanned, WORKLOADS[name]())
 
 
 def _scaling() -> Iterator[Entry]:
