@@ -72,6 +72,8 @@ def element_number(element: int) -> int:
 
 def find_dtype(dtype: Any) -> DType:
     """The entry for a NumPy or PyTorch dtype, or for anything that NumPy takes as one."""
+    if type(dtype).__hash__ is None:
+        raise TypeError(f"dtype {dtype!r} is not supported; these are: {', '.join(DTYPES)}")
     found = _KNOWN.get(dtype)
     if found is None:
         name = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else np.dtype(dtype).name

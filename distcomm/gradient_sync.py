@@ -1,5 +1,6 @@
 """Reduces gradients in buckets while the backward pass is still running."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -55,6 +56,7 @@ class GradientSync:
         self._op, self._shard, self._dtype = op, shard, dtype
         self._buckets = self._fill_buckets(world, bucket_size)
         self._group = world.split(0)
+        self._lock = threading.Lock()  # autograd runs hooks on a thread per device
         self._pushed: dict[Any, Any] = {}
         self._sent: list[Work] = []
         self._ready = 0  # names at the head of the next bucket that have been pushed
@@ -88,7 +90,11 @@ class GradientSync:
                 )
         except (ValueError, TypeError) as error:
             raise located(error, "GradientSync.push") from None
-        self._pushed[name] = grad
+        with self._lock:
+            self._pushed[name] = grad
+            self._send_full_buckets()
+
+    def _send_full_buckets(self) -> None:
         while len(self._sent) < len(self._buckets):
             bucket = self._buckets[len(self._sent)]
             while self._ready < len(bucket) and bucket[self._ready] in self._pushed:

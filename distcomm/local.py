@@ -46,8 +46,8 @@ def bind_local(
     try:
         program = _programs.get(tensors.signature)
         if program is None:
-            program = Program(compose(stages, *read_views(tensors, x, out)), stages)
-            _programs.put(tensors.signature, program, program.weight, program.shortcut())
+            program = Program(compose(stages, *read_views(tensors, x, out)))
+            _programs.put(tensors, b"", program, program.weight, program.shortcut())
         with program.placement.entered(handoff):
             return program, program.bind(tensors, out, workspace)
     except (ValueError, TypeError, MemoryError) as error:

@@ -66,8 +66,7 @@ class Binding:
 class Program:
     """Everything but the exchange, which a subclass adds."""
 
-    def __init__(self, plan: Plan, arguments: object) -> None:
-        self._arguments = arguments  # some are in the signature by identity, so they must live as long
+    def __init__(self, plan: Plan) -> None:
         self._views = plan.inputs + plan.results.views
         self._inputs, self._on_gpu, self._scratch = len(plan.inputs), plan.on_gpu, plan.scratch
         self._results, self.needs_no_finish = plan.results, plan.results.plain
@@ -179,18 +178,28 @@ class PlanCache(Generic[Cached]):
     def __init__(self) -> None:
         self._entries: dict[bytes, Cached] = {}
         self._weights: dict[bytes, int] = {}
+        self._identified: dict[bytes, list[object]] = {}
         self._weight = 0
         self._lock = threading.RLock()
         self.get: Callable[[bytes], Cached | None] = self._entries.get
         self.shortcuts: dict[bytes, _native.Shortcut] = {}
 
-    def put(self, key: bytes, entry: Cached, weight: int, shortcut: _native.Shortcut | None = None) -> None:
+    def put(
+        self,
+        tensors: _native.Tensors,
+        suffix: bytes,
+        entry: Cached,
+        weight: int,
+        shortcut: _native.Shortcut | None = None,
+    ) -> None:
+        """Under the tensors' signature, followed by `suffix`."""
+        key = tensors.signature + suffix
         with self._lock:
             self._drop(key)
             # A few plans of any size always fit, or the calls of one training step could evict each other.
             while len(self._entries) >= _MAX_PLANS or (self._weight > _MAX_CACHED_TENSORS and len(self._entries) > 8):
                 self._drop(next(iter(self._entries)))
-            self._entries[key], self._weights[key] = entry, weight
+            self._entries[key], self._weights[key], self._identified[key] = entry, weight, tensors.identified
             self._weight += weight
             if shortcut:
                 self.shortcuts[key] = shortcut
@@ -198,6 +207,7 @@ class PlanCache(Generic[Cached]):
     def _drop(self, key: bytes) -> None:
         self.shortcuts.pop(key, None)
         self._entries.pop(key, None)
+        self._identified.pop(key, None)
         self._weight -= self._weights.pop(key, 0)
 
     def clear(self) -> None:

@@ -1,5 +1,6 @@
 """Runs a pipeline's stages as segments, each one program with at most one collective."""
 
+import os
 from itertools import pairwise
 from typing import Any
 
@@ -11,9 +12,11 @@ from distcomm.local import bind_local, finish_local, run_local
 from distcomm.plan.collectives import COLLECTIVES
 from distcomm.plan.compose import Stages, wanted_out
 from distcomm.program import Workspace
-from distcomm.tensors.trees import Tree
+from distcomm.tensors.libraries import callers_grad_mode, is_number, is_torch, mark_written
+from distcomm.tensors.trees import Tree, leaves, snapshot
 
 _local_worker = Worker()
+os.register_at_fork(after_in_child=_local_worker.reset)
 
 
 def _cut(stages: Stages) -> list[Stages]:
@@ -41,18 +44,22 @@ class Segments:
         if len(self._segments) == 1:
             return calls.collective(first, x, out, async_op, self._workspace)
         call = read_call(first, x, None, self._intermediates[0], later=async_op)
-        rest = self._following(out, async_op)
+        rest, grad_mode = self._following(out, async_op), callers_grad_mode()
 
         def chain() -> Tree:
             tree = calls.perform(call)
-            for stages, given, workspace, handoff in rest:
-                tree = calls.perform(read_call(stages, tree, given, workspace)._replace(handoff=handoff))
-            return tree
+            with grad_mode():
+                for stages, given, workspace, handoff in rest:
+                    tree = calls.perform(read_call(stages, tree, given, workspace)._replace(handoff=handoff))
+            return tree if out is None else out
 
         return calls.member.later(chain, new_results=out is None) if async_op else calls.member.now(chain)
 
     def _following(self, out: Tree, later: bool) -> list[tuple[Stages, Tree, Workspace, Handoff | None]]:
-        handoff = Handoff(_native.Tensors(None, None, out)) if later else None
+        handoff = None
+        if later:
+            tensors = _native.Tensors(None, None, out)
+            handoff, out = Handoff(tensors), snapshot(out) if tensors.complete else out
         outs = [None] * (len(self._segments) - 2) + [out]
         workspaces = [*self._intermediates[1:], self._workspace]
         return [(*each, handoff) for each in zip(self._segments[1:], outs, workspaces, strict=True)]
@@ -70,7 +77,7 @@ class Segments:
 def _finish(call: Call) -> Tree:
     if call.failure:
         raise call.failure
-    return finish_local(call.stages, call.x, call.out, call.tensors, call.workspace, call.handoff)
+    return call.returned(finish_local(call.stages, call.x, call.out, call.tensors, call.workspace, call.handoff))
 
 
 class _Link:
@@ -85,21 +92,30 @@ class _Link:
         elif call.failure:
             raise call.failure
         else:
-            self._program, self.binding = bind_local(stages, call.x, out, call.tensors, None)
+            self._program, self.binding = bind_local(stages, call.x, call.out, call.tensors, None)
         self._program.pin(self.binding)
         self.result = self._program.finish(self.binding) if out is None else out
-        simple = self._program.needs_no_finish and not call.tensors.movable and self.binding.scratch is None
+        # The caller can move the storage of a PyTorch result, and autograd must hear of each write to it.
+        self._own_torch = [array for array in self.binding.result if is_torch(array)] if out is None else []
+        self._own_place = _place(_native.Tensors(None, None, self._own_torch))
+        self._watched = call.tensors.movable or bool(self._own_torch)
+        self._reusable = snapshot(self.result) if not any(map(is_number, leaves(self.result))) else None
+        simple = self._program.needs_no_finish and not self._watched and self.binding.scratch is None
         self.shortcut = self._program.shortcut() if simple else None
 
     def read(self, x: Tree, later: bool) -> Call:
-        """The bound call, unless a tensor has since been resized or replaced."""
+        """The bound call, unless a tensor has since been moved, resized or given other offsets."""
         call = self.call
-        if x is not self.given:
-            return read_call(call.stages, x, call.out, later=later)
-        if call.tensors.movable:
-            fresh = read_call(call.stages, call.x, call.out, later=later)
-            if (fresh.tensors.signature, fresh.tensors.placement) != (call.tensors.signature, call.tensors.placement):
+        if x is not self.given or self._watched:
+            x = call.x if x is self.given else x
+            fresh = read_call(call.stages, x, call.out, later=later)._replace(callers_out=call.callers_out)
+            if not fresh.tensors.complete or fresh.tensors.signature != call.tensors.signature:
                 return fresh
+            own_moved = self._own_torch and _place(_native.Tensors(None, None, self._own_torch)) != self._own_place
+            if own_moved or fresh.tensors.placement != call.tensors.placement:
+                if call.out is not None or self._reusable is None:
+                    return fresh
+                return read_call(call.stages, x, self._reusable, later=later)._replace(callers_out=self.result)
         return call._replace(handoff=Handoff(call.tensors)) if later else call
 
     def run(self, call: Call) -> Tree:
@@ -111,7 +127,15 @@ class _Link:
         else:
             with program.placement.entered(call.handoff):
                 program.run(binding)
-        return self.result if binding is self.binding and program.needs_no_finish else program.finish(binding)
+        if self._own_torch:
+            mark_written(self._own_torch)
+        if binding is self.binding and program.needs_no_finish:
+            return self.result
+        return call.returned(program.finish(binding))
+
+
+def _place(tensors: _native.Tensors) -> tuple[bytes, bytes]:
+    return tensors.signature, tensors.placement
 
 
 class Bound:
@@ -136,7 +160,13 @@ class Bound:
 
     def later(self) -> Work:
         call = self._links[0].read(self._links[0].given, later=True)
-        return (self._calls.member.later if self._calls else _local_worker.submit)(lambda: self._run(call))
+        grad_mode = callers_grad_mode()
+
+        def run() -> Tree:
+            with grad_mode():
+                return self._run(call)
+
+        return (self._calls.member.later if self._calls else _local_worker.submit)(run)
 
     def _run(self, call: Call) -> Tree:
         tree = self._links[0].run(call)

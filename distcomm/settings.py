@@ -42,7 +42,7 @@ def _flag(value: Any) -> bool:
 def _seconds(value: Any) -> float:
     try:
         seconds = float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else 0.0
-    except ValueError:
+    except (ValueError, OverflowError):
         seconds = 0.0
     if not seconds > 0:
         raise ValueError("it must be a positive number of seconds")
@@ -50,7 +50,7 @@ def _seconds(value: Any) -> float:
 
 
 def _folder(value: Any) -> str | None:
-    if not isinstance(value, str | os.PathLike | None):
+    if not isinstance(value, str | os.PathLike | None) or "\0" in str(value):
         raise ValueError("it must be the path of a folder")
     text = "" if value is None else os.fsdecode(value).strip()
     return os.path.abspath(os.path.expanduser(text)) if text else None
@@ -86,6 +86,8 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def load_settings(config: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Settings:
+    if not isinstance(config, str | os.PathLike | None):
+        raise TypeError(f"config must be the path of a TOML file, not {config!r}")
     environment = {
         name.removeprefix(_PREFIX).lower(): value
         for name, value in os.environ.items()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from distcomm import _native
 from distcomm.errors import located
 from distcomm.plan import arguments as check
@@ -30,11 +32,15 @@ def _slices(x: Tree, rank: int, size: int, axis: Any, sizes: Any, dtype: Any) ->
         parts = cut(view, axis, size, sizes)
         if check.result_dtype(view, dtype) is not view.dtype:
             raise ValueError(f"{view.name} is {view.dtype}, so dtype={dtype} needs a copy, but copy is False")
-        if view.library == "number" or (parts.axis is None and view.flat_stride() is None):
+        # A lazily conjugated or negated tensor was read as a dense copy, which has other strides.
+        lazy = view.library == "torch" and not isinstance(leaf, Ragged) and tensors.array(view.slot) is not leaf
+        flat = leaf.is_contiguous() if lazy else view.flat_stride() is not None
+        if view.library == "number" or (parts.axis is None and not flat):
             raise ValueError(f"{view.name} ({view}, strides {view.strides}) has no flat view, but copy is False")
         if isinstance(leaf, Ragged):
             return leaf[parts.sequences[rank] : parts.sequences[rank + 1]]
         array = leaf if view.library == "torch" else tensors.array(view.slot)
+        array = np.asarray(array) if view.library == "numpy" else array  # np.matrix cannot be flat
         window = slice(parts.bounds[rank], parts.bounds[rank + 1])
         return array.reshape(-1)[window] if parts.axis is None else array[(slice(None),) * parts.axis + (window,)]
 

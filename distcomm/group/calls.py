@@ -23,7 +23,7 @@ from distcomm.plan.compose import Stages, compose, contribution
 from distcomm.plan.matching import disagreement
 from distcomm.program import Binding, PlanCache, Workspace
 from distcomm.tensors.description import decode, encode
-from distcomm.tensors.trees import Tree, leaves, map_leaves, read_views
+from distcomm.tensors.trees import Tree, leaves, read_views, snapshot
 from distcomm.tensors.view import HOST
 
 _replay, _Tensors = _native.replay, _native.Tensors
@@ -37,6 +37,10 @@ class Call(NamedTuple):
     workspace: Workspace | None = None
     handoff: Handoff | None = None
     failure: Exception | None = None  # found before the trees were read
+    callers_out: Tree = None  # if `out` is a snapshot of it
+
+    def returned(self, result: Tree) -> Tree:
+        return result if self.callers_out is None else self.callers_out
 
 
 def read_call(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None, later: bool = False) -> Call:
@@ -49,7 +53,7 @@ def read_call(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = 
             read_views(tensors, x, out)
         except Exception as error:
             return Call(stages, None, None, tensors, failure=error)
-    return Call(frozen(stages), map_leaves(lambda leaf: leaf, x), out, tensors, workspace, Handoff(tensors))
+    return Call(frozen(stages), snapshot(x), snapshot(out), tensors, workspace, Handoff(tensors), callers_out=out)
 
 
 class _Refused(Exception):
@@ -104,7 +108,7 @@ class Calls:
     def perform(self, call: Call) -> Tree:
         """The caller holds the group's turn."""
         program, binding = self.agree_and_run(call, None, dry=False)
-        return program.finish(binding, call.workspace)
+        return call.returned(program.finish(binding, call.workspace))
 
     def agree_and_run(
         self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool
@@ -191,8 +195,7 @@ class Calls:
         if len(set(everyone.dry)) > 1 and not any(fields.get("error") for fields in everyone.read()):
             binds, calls = everyone.dry.index(True), everyone.dry.index(False)
             raise _Refused(disagreement("the call", binds, "Pipeline.bind", calls, "a collective"))
-        signature = call.tensors.signature
-        program = self._programs.get(signature + everyone.identity)
+        program = self._programs.get(call.tensors.signature + everyone.identity)
         if not program:
             try:
                 program = self._compile(
@@ -202,8 +205,8 @@ class Calls:
                 raise _Refused(error) from None
             except Exception as error:
                 return None, error
-            self._programs.put(signature + everyone.identity, program, program.weight)
-        self._programs.put(signature, program, program.weight, program.shortcut())
+            self._programs.put(call.tensors, everyone.identity, program, program.weight)
+        self._programs.put(call.tensors, b"", program, program.weight, program.shortcut())
         return program, None
 
     def _compile(
@@ -226,4 +229,4 @@ class Calls:
         plan = compose(call.stages, *views, gather)
         if plan.lanes and plan.lanes.keys(on_gpu=True):
             plan.device = device  # even a rank that has none of the data takes part
-        return CollectiveProgram(plan, call.stages, self.member.site, self.gpu, description, everyone.digest)
+        return CollectiveProgram(plan, self.member.site, self.gpu, description, everyone.digest)

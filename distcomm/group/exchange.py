@@ -24,10 +24,8 @@ def _routed(
 
 
 class CollectiveProgram(Program):
-    def __init__(
-        self, plan: Plan, arguments: object, site: Site, gpu: GpuSite, description: bytes, digest: int
-    ) -> None:
-        super().__init__(plan, arguments)
+    def __init__(self, plan: Plan, site: Site, gpu: GpuSite, description: bytes, digest: int) -> None:
+        super().__init__(plan)
         assert plan.lanes
         lanes, host = plan.lanes, site.host
         self.description, self.digest = description, digest

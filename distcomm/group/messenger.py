@@ -16,7 +16,7 @@ from distcomm.group.work import Work
 from distcomm.local import run_local
 from distcomm.plan import arguments as check
 from distcomm.program import PlanCache
-from distcomm.tensors.trees import Tree, leaves, map_leaves, read_views
+from distcomm.tensors.trees import Tree, leaves, map_leaves, read_views, snapshot
 from distcomm.tensors.view import HOST
 from distcomm.transports.mpi import FIRST_USER_TAG, pause
 
@@ -113,14 +113,21 @@ class Messenger:
             raise ValueError(f"tag is {tag}, but must be 0 to {self._max_tag} with this MPI")
         wire_tag, size = FIRST_USER_TAG + tag, self._member.size
         to = check.rank_in("to", sent[1], size) if sent else 0
-        source = check.rank_in("source", received[0], size) if received else 0
         halves = []
+        try:
+            source = check.rank_in("source", received[0], size) if received else 0
+        except (ValueError, TypeError) as error:
+            if not sent:
+                raise
+            halves.append(_Transfer(call, True, to, transfers.refusing(self._channel, to, wire_tag, error)))
+            sent = received = None
         if sent:
             steps = self._send(sent[0], received[1] if received else None, to, wire_tag)
             halves.append(_Transfer(call, True, to, steps))
         if received:
             tensors = _native.Tensors(None, None, received[1])
-            steps = self._receive(tensors, Handoff(tensors), received[1], source, wire_tag)
+            out = snapshot(received[1]) if tensors.complete else received[1]
+            steps = self._receive(tensors, Handoff(tensors), out, received[1], source, wire_tag)
             halves.append(_Transfer(call, False, source, steps))
         with self._lock:
             for half in halves:
@@ -130,19 +137,13 @@ class Messenger:
     def _send(self, x: Tree, out: Tree, to: int, tag: int) -> Steps:
         """Reads `x` now, and gives the steps that send it."""
 
-        def refusing(error: Exception) -> Steps:
-            yield from transfers.sending_failure(self._channel, to, tag, error)
-            raise error
-
         def sending() -> Steps:
             yield from transfers.sending(self._member.presence, to, tag, half, binding, handoff)
             return None, sum(half.sizes)
 
         try:
             tensors = _native.Tensors(None, x, None)
-            half = self._half(
-                tensors.signature, lambda: Half(read_views(tensors, x, None)[0], None, None, packing=True)
-            )
+            half = self._half(tensors, b"", lambda: Half(read_views(tensors, x, None)[0], None, None, packing=True))
             both = _native.Tensors(None, x, out) if out is not None else None
             if both and both.complete and transfers.may_overlap(both, len(leaves(out))):
                 return self._send(run_local((("densify",),), x, None), None, to, tag)
@@ -150,10 +151,12 @@ class Messenger:
             with half.placement.entered(handoff):
                 binding = half.bind(tensors, None)
         except Exception as error:
-            return refusing(error)
+            return transfers.refusing(self._channel, to, tag, error)
         return sending()
 
-    def _receive(self, tensors: _native.Tensors, handoff: Handoff, out: Tree, source: int, tag: int) -> Steps:
+    def _receive(
+        self, tensors: _native.Tensors, handoff: Handoff, out: Tree, callers_out: Tree, source: int, tag: int
+    ) -> Steps:
         text = yield from transfers.receiving_description(self._channel, source, tag)
 
         def plan() -> Half:
@@ -164,20 +167,20 @@ class Messenger:
             return Half(None, result, read_views(tensors, None, out)[1], packing=False)
 
         try:
-            half = self._half(tensors.signature + handoff.device.to_bytes() + text, plan)
+            half = self._half(tensors, handoff.device.to_bytes() + text, plan)
             with half.placement.entered(handoff):
                 binding = half.bind(tensors, out)
         except Exception:
             yield from transfers.discarding(self._channel, source, tag, transfers.read_description(text, source, HOST))
             raise
         result = yield from transfers.receiving(self._channel, source, tag, half, binding, handoff)
-        return result, sum(half.sizes)
+        return result if out is None else callers_out, sum(half.sizes)
 
-    def _half(self, key: bytes, plan: Callable[[], Half]) -> Half:
-        half = self._halves.get(key)
+    def _half(self, tensors: _native.Tensors, suffix: bytes, plan: Callable[[], Half]) -> Half:
+        half = self._halves.get(tensors.signature + suffix)
         if half is None:
             half = plan()
-            self._halves.put(key, half, half.weight + len(half.sizes))
+            self._halves.put(tensors, suffix, half, half.weight + len(half.sizes))
         return half
 
     def _serve_in_background(self) -> None:

@@ -14,4 +14,8 @@ def pickled(value: object) -> Any:
 
 
 def unpickled(data: Any) -> Any:
-    return pickle.loads(data)
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        error.add_note("distcomm: an object that arrived cannot be unpickled on this rank")
+        raise

@@ -40,7 +40,7 @@ class Half(Program):
         views = sources + results.views
         plan = Plan(sources, results, only_device(views), [view.device != HOST for view in views] + [False, False])
         plan.aliases = [None] * len(results.views)
-        super().__init__(plan, None)
+        super().__init__(plan)
         moved = sources if packing else leaves(result)
         self.buffer_slot, self.packing = len(views), packing
         self.sizes = chunk_sizes(message_bytes(moved))
@@ -78,6 +78,8 @@ class Half(Program):
 
 def sending(presence: Presence, peer: int, tag: int, half: Half, binding: Binding, handoff: Handoff) -> Steps:
     channel = presence.channel
+    if peer in presence.left:
+        raise PeerError(f"rank {peer} {presence.left[peer]['reason']}")
     requests = deque([channel.comm.Isend(half.description, peer, tag)])
     for at in range(len(half.sizes)):
         if at >= _IN_FLIGHT:  # over TCP, sends complete with nobody receiving, and pile up at the peer
@@ -94,8 +96,10 @@ def sending(presence: Presence, peer: int, tag: int, half: Half, binding: Bindin
     yield from requests
 
 
-def sending_failure(channel: Channel, peer: int, tag: int, error: Exception) -> Steps:
+def refusing(channel: Channel, peer: int, tag: int, error: Exception) -> Steps:
+    """Tells the receiver why it gets nothing, then raises that."""
     yield channel.comm.Isend(describe_failure(error), peer, tag)
+    raise error
 
 
 def receiving_description(channel: Channel, peer: int, tag: int) -> Generator[Any, None, bytes]:

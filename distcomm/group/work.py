@@ -80,6 +80,10 @@ class Worker:
     """Runs jobs in order, on a thread that starts with the first."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child has none of its parent's threads."""
         self._jobs: queue.SimpleQueue[tuple[Work, Callable[[], Any]] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None

@@ -188,6 +188,7 @@ NB_MODULE(_native, m) {
       .def("move", [](Tensors& self, size_t slot, uintptr_t address) { self.addresses.at(slot) = (char*)address; })
       .def_prop_ro("signature", [](const Tensors& self) { return self.signature.bytes(); })
       .def_prop_ro("placement", [](const Tensors& self) { return self.placement().bytes(); })
+      .def_ro("identified", &Tensors::identified)
       .def_ro("complete", &Tensors::complete)
       .def_ro("failure", &Tensors::failure)
       .def_ro("movable", &Tensors::movable)

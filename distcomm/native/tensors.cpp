@@ -45,16 +45,16 @@ struct Member {
 
 // These references are never dropped: they must outlive every call, at exit too.
 struct {
-  PyTypeObject *ndarray, *ragged, *cupy, *torch, *parameter;
+  PyTypeObject *ndarray, *scalar, *ragged, *cupy, *torch, *parameter;
   PyObject *adapt, *is_grad_enabled;
   int max_depth;
   const DLPackExchange* torch_exchange;
-  Member requires_grad, is_neg, is_conj;
+  Member requires_grad, is_neg, is_conj, storage_offset;
 } known;
 
 PyTypeObject* keep_type(nb::handle type) { return (PyTypeObject*)type.inc_ref().ptr(); }
 
-enum Mark : uint64_t { kNone = 1ull << 60, kInt, kText, kBytes, kSequence, kDict, kObject, kRagged, kNumPy, kCuPy, kTorch };
+enum Mark : uint64_t { kNone = 1ull << 60, kInt, kFloat, kText, kBytes, kSequence, kDict, kObject, kRagged, kNumPy, kCuPy, kTorch };
 
 struct Stop {};
 
@@ -69,7 +69,8 @@ void Hash::add(const void* data, size_t bytes) {
   }
 }
 
-void know_basics(nb::handle ndarray, nb::handle ragged, nb::handle adapt, int max_depth) {
+void know_basics(nb::handle ndarray, nb::handle scalar, nb::handle ragged, nb::handle adapt, int max_depth) {
+  known.scalar = keep_type(scalar);
   known.ndarray = keep_type(ndarray);
   known.ragged = keep_type(ragged);
   known.adapt = adapt.inc_ref().ptr();
@@ -87,6 +88,7 @@ void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enab
   known.torch_exchange = (const DLPackExchange*)PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api");
   if (!known.torch_exchange) throw nb::python_error();
   known.requires_grad = {tensor, "requires_grad"}, known.is_neg = {tensor, "is_neg"}, known.is_conj = {tensor, "is_conj"};
+  known.storage_offset = {tensor, "storage_offset"};
   known.is_grad_enabled = is_grad_enabled.inc_ref().ptr();
   known.torch = keep_type(tensor);
   known.parameter = keep_type(parameter);
@@ -96,9 +98,9 @@ class Reader {
  public:
   explicit Reader(Tensors& tensors) : tensors_(tensors), hash_(tensors.signature) {}
   Hash hash() const { return hash_; }
-  bool writing = false;
+  bool in_trees = false, writing = false;
 
-  // Arguments and dict keys go by value. Others, such as dtypes, go by identity, which the plan keeps alive.
+  // Arguments and dict keys go by value. Others, such as dtypes, go by identity.
   void value(PyObject* object, int depth) {
     if (PyUnicode_CheckExact(object) && PyUnicode_IS_ASCII(object)) {
       hash_.add(kText), hash_.add(PyUnicode_DATA(object), PyUnicode_GET_LENGTH(object));
@@ -108,6 +110,8 @@ class Reader {
       items(object, depth, &Reader::value);
     } else if (int overflow; PyLong_CheckExact(object) && (number_ = PyLong_AsLongLongAndOverflow(object, &overflow), !overflow)) {
       hash_.add(kInt), hash_.add(number_);
+    } else if (PyFloat_CheckExact(object)) {
+      hash_.add(kFloat), hash_.add(&((PyFloatObject*)object)->ob_fval, sizeof(double));
     } else if (PyBytes_CheckExact(object)) {
       hash_.add(kBytes), hash_.add(PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object));
     } else if (PyUnicode_CheckExact(object)) {
@@ -115,10 +119,11 @@ class Reader {
       hash_.add(PyUnicode_DATA(object), PyUnicode_GET_LENGTH(object) * PyUnicode_KIND(object));
     } else if (Py_TYPE(object) == known.ragged) {
       offsets(object);
-    } else if (!PyType_Check(object) && nb::hasattr(object, "tolist") && depth < known.max_depth) {
+    } else if (is_array_of_values(object) && depth < known.max_depth) {
+      identity((PyObject*)Py_TYPE(object));
       value(nb::handle(object).attr("tolist")().ptr(), depth + 1);
     } else {
-      hash_.add(kObject), hash_.add((uintptr_t)object);
+      identity(object);
     }
   }
 
@@ -129,18 +134,30 @@ class Reader {
     if (PyDict_Check(object)) return entries(object, depth);
     if (Py_TYPE(object) == known.ragged) {
       offsets(object);
+      tensors_.movable = true;
       return tree(nb::getattr(object, "_values").ptr(), depth);
     }
-    hash_.add((uintptr_t)Py_TYPE(object));
     nb::object stand_in = nb::handle(known.adapt)(nb::handle(object), writing);
+    if (!stand_in.is(object)) identity((PyObject*)Py_TYPE(object));
     tensors_.movable = true;
     if (!tensor(stand_in.ptr(), true)) throw nb::type_error("its memory cannot be read");
   }
 
  private:
+  // A tensor that serves as a dict's key is not its values.
+  bool is_array_of_values(PyObject* object) const {
+    return in_trees ? PyObject_TypeCheck(object, known.scalar) : !PyType_Check(object) && nb::hasattr(object, "tolist");
+  }
+
+  void identity(PyObject* object) {
+    hash_.add(kObject), hash_.add((uintptr_t)object);
+    const bool immortal = PyType_Check(object) && !PyType_HasFeature((PyTypeObject*)object, Py_TPFLAGS_HEAPTYPE);
+    if (!immortal) tensors_.identified.push_back(nb::borrow(object));
+  }
+
   void open(Mark mark, PyObject* container, Py_ssize_t size, int depth) {
     if (depth >= known.max_depth) throw Stop{};
-    hash_.add(mark + (size << 8)), hash_.add((uintptr_t)Py_TYPE(container));
+    hash_.add(mark + (size << 8)), identity((PyObject*)Py_TYPE(container));
   }
 
   void items(PyObject* sequence, int depth, void (Reader::*read)(PyObject*, int)) {
@@ -159,6 +176,7 @@ class Reader {
 
   void entries(PyObject* dict, int depth) {
     open(kDict, dict, PyDict_GET_SIZE(dict), depth);
+    if (!PyDict_CheckExact(dict)) identity(nb::getattr(dict, "default_factory", nb::none()).ptr());
     // An OrderedDict keeps its order apart from the dict that it derives from.
     nb::object plain = PyDict_CheckExact(dict) ? nb::borrow(dict) : nb::handle((PyObject*)&PyDict_Type)(nb::handle(dict).attr("items")());
     PyObject *key, *item;
@@ -212,7 +230,7 @@ class Reader {
       return PyErr_Clear(), false;
     }
     // DLPack drops the lazy negation and conjugation, so those tensors are resolved first.
-    if (!vetted && (!view.data || (known.requires_grad.get(object).is(Py_True) && grad_enabled()) ||
+    if (!vetted && (freed(object, view) || (known.requires_grad.get(object).is(Py_True) && grad_enabled()) ||
                     known.is_neg.call(object).is(Py_True) || (view.code == kDLComplex && known.is_conj.call(object).is(Py_True))))
       return false;
     tensors_.movable = true;  // a tensor's storage can be resized or replaced
@@ -221,6 +239,12 @@ class Reader {
     hash_.add((uint64_t)view.device_type << 32 | (uint32_t)view.device_id);
     add(object, view.data + view.byte_offset, view.bits / 8, view.ndim, view.shape, view.strides, view.bits / 8);
     return true;
+  }
+
+  // A view into freed storage lies at its offset from null. Memory that exists is seldom as low.
+  static bool freed(PyObject* object, const DLTensor& view) {
+    const uint64_t address = (uintptr_t)view.data + view.byte_offset;
+    return !address || (address < 1ull << 40 && address == nb::cast<uint64_t>(known.storage_offset.call(object)) * view.bits / 8);
   }
 
   bool grad_enabled() {
@@ -255,6 +279,7 @@ Tensors::Tensors(nb::handle arguments, nb::handle input_tree, nb::handle output_
   try {
     try {
       reader.value(arguments.ptr(), 0);
+      reader.in_trees = true;
       reader.tree(input_tree.ptr(), 0);
       inputs = arrays.size();
       reader.writing = true;

@@ -31,7 +31,7 @@ struct Hash {
 };
 
 // What the reader is told by distcomm/tensors/. Each library is registered when its first tensor shows up.
-void know_basics(nb::handle ndarray, nb::handle ragged, nb::handle adapt, int max_depth);
+void know_basics(nb::handle ndarray, nb::handle scalar, nb::handle ragged, nb::handle adapt, int max_depth);
 bool know_cupy(nb::handle sample);  // as CuPyArray::learn_layout
 void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enabled);
 
@@ -53,13 +53,14 @@ class Tensors {
   Hash placement() const;
 
   Hash signature;
+  std::vector<nb::object> identified;  // in the signature by address, so whatever is kept under it must keep them
   std::vector<nb::object> arrays;  // by slot; an adapted tensor's stand-in
   std::vector<char*> addresses;
   std::vector<Span> spans;
   size_t inputs = 0;
   bool complete = true;
   nb::object failure = nb::none();  // the exception that stopped the reading, if there was one
-  bool movable = false;             // reading the same trees again may find other addresses
+  bool movable = false;             // reading the same trees again may find other addresses or offsets
   int cupy_device = -1, torch_device = -1;  // the GPU of the last tensor of each library that is on one
   bool in_place = false;
   bool refused = false;  // this call has had a header round already, which failed

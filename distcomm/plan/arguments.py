@@ -23,7 +23,7 @@ def frozen(value: Any, depth: int = 0) -> Any:
 
 def integer(name: str, value: Any) -> int:
     try:
-        if isinstance(value, bool):
+        if isinstance(value, bool) or getattr(value, "ndim", 0) != 0:
             raise TypeError
         return operator.index(value)
     except TypeError:

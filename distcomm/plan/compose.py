@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from distcomm.plan.arguments import frozen
+from distcomm.plan.arguments import integer
 from distcomm.plan.collectives import COLLECTIVES, Gathering
 from distcomm.plan.kernels import KERNELS, SHAPED_BY_OUT, Stage
 from distcomm.plan.lanes import Lanes, harmless_aliases
@@ -43,8 +43,10 @@ def wanted_out(stages: Stages, rank: int, out: Tree) -> Tree:
     name, *values = stages[collective_index(stages)]
     if name not in ("reduce", "gather"):
         return out
-    root = frozen(values[PARAMETERS[name].index("root")])
-    return out if isinstance(root, int) and root == rank else None
+    try:
+        return out if integer("root", values[PARAMETERS[name].index("root")]) == rank else None
+    except TypeError:  # planning reports it, to all ranks
+        return None
 
 
 def _chain(stages: Stages, tree: Tree, out: Tree, skip_none: bool) -> tuple[list[Stage], Tree]:
@@ -90,7 +92,8 @@ def compose(stages: Stages, inputs: Tree, out: Tree, gather: Callable[[Tree], Ga
         return _compose(stages, inputs, out, gather, fuse=True)
     except NotOneTable:  # a by-numel stage met a strided layout
         dense_first = (("densify",),) if stages[0][0] in KERNELS else ()
-        return _compose((*dense_first, *stages), inputs, out, gather, fuse=False)
+        dense_last = (("densify",),) if stages[-1][0] == "repeat" else ()  # its own source is never dense
+        return _compose((*dense_first, *stages, *dense_last), inputs, out, gather, fuse=False)
 
 
 def _compose(stages: Stages, inputs: Tree, out: Tree, gather: Callable[[Tree], Gathering] | None, fuse: bool) -> Plan:
@@ -107,7 +110,7 @@ def _compose(stages: Stages, inputs: Tree, out: Tree, gather: Callable[[Tree], G
     plan = Plan(sources, results, only_device(sources + results.views))
     plan.on_gpu = [view.device != HOST for view in sources + results.views] + [False, True]
     pack = before.pop() if fuse and before and before[-1].fusable else None
-    unpack = after.pop(0) if fuse and traffic and after and after[0].fusable else None
+    unpack = after.pop(0) if fuse and traffic and after and after[0].fusable and not after[0].skips else None
 
     in_scratch = [stage.result for stage in before + after[:-1]]
     if unpack and after:

@@ -25,17 +25,20 @@ class Stage(NamedTuple):
     result: Tree
     runs: Callable[[], list[Run] | Sum]
     fusable: bool = True
+    skips: bool = False  # it leaves some of its input unread, which an unpack may not
 
 
 def _for_each(tree: Tree, plan: Callable[[View], tuple[Tree, Callable[[], list[Run]]]]) -> Stage:
-    pending = []
+    pending, shrunk = [], []
 
     def visit(view: View) -> Tree:
         result, runs = plan(view)
         pending.append(runs)
+        shrunk.append(isinstance(result, View) and result.numel < view.numel)
         return result
 
-    return Stage(map_leaves(visit, tree), lambda: [run for runs in pending for run in runs()])
+    results = map_leaves(visit, tree)
+    return Stage(results, lambda: [run for runs in pending for run in runs()], skips=any(shrunk))
 
 
 def _one(tree: Tree, what: str = "x") -> View:
@@ -86,8 +89,8 @@ def _check_parts(count: int) -> None:
 
 def densify(tree: Tree) -> Stage:
     def plan(view: View) -> tuple[View, Callable[[], list[Run]]]:
-        result = view.result(view.shape, view.offsets)
-        return result, lambda: link_whole(view, result)
+        result = view.result(view.shape, view.offsets, any_shape=view.any_shape)
+        return result, lambda: link_slice(view, result, None, 0) if view.any_shape else link_whole(view, result)
 
     return _for_each(tree, plan)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from distcomm.errors import MismatchError
 from distcomm.tensors.description import key_text
-from distcomm.tensors.trees import Tree, outline, rebuild
+from distcomm.tensors.trees import Tree, fields_of, outline, rebuild
 from distcomm.tensors.view import HOST, Path, View, format_path
 
 
@@ -22,7 +22,7 @@ def _node_kind(node: Tree) -> object:
         return node.dtype, node.device == HOST, node.offsets is None
     if isinstance(node, dict):
         return dict
-    return None if node is None else (isinstance(node, list), len(node))
+    return None if node is None else (isinstance(node, list), len(node), fields_of(node))
 
 
 def check_shapes(views: Sequence[View | None], agree: Callable[[View, View], bool]) -> None:

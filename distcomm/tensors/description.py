@@ -2,12 +2,14 @@
 
 import ast
 import base64
+from collections import namedtuple
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from distcomm.dtypes import DTYPES
-from distcomm.tensors.trees import Tree
+from distcomm.tensors.trees import Tree, fields_of
 from distcomm.tensors.view import HOST, Path, View, format_path
 
 
@@ -26,7 +28,7 @@ def _plain(key: Any) -> Any:
         return int(key)
     if isinstance(key, float) and np.isfinite(key):
         return float(key)
-    raise TypeError(f"the key {key!r} cannot travel; keys are strings, numbers, bytes, None and tuples of them")
+    raise TypeError(f"the key {key!r} cannot travel; keys are strings, finite numbers, bytes, None and tuples of them")
 
 
 def key_text(key: Any) -> str:
@@ -46,7 +48,7 @@ def encode(tree: Tree, path: Path = ("x",)) -> Any:
         return {"dict": dict(zip(keys, (encode(child, (*path, key)) for key, child in tree.items()), strict=True))}
     if tree is None:
         return None
-    kind = "list" if isinstance(tree, list) else "tuple"
+    kind = "list" if isinstance(tree, list) else " ".join(["tuple", *(fields_of(tree) or ())])
     return {kind: [encode(child, (*path, at)) for at, child in enumerate(tree)]}
 
 
@@ -63,4 +65,9 @@ def decode(encoded: Any, device: int, path: Path = ("x",)) -> Tree:
         items = ((ast.literal_eval(text), child) for text, child in children.items())
         return {key: decode(child, device, (*path, key)) for key, child in items}
     decoded = [decode(child, device, (*path, at)) for at, child in enumerate(children)]
-    return decoded if kind == "list" else tuple(decoded)
+    return decoded if kind == "list" else tuple(decoded) if kind == "tuple" else _named_tuple(kind)(*decoded)
+
+
+@lru_cache
+def _named_tuple(kind: str) -> Any:
+    return namedtuple("Received", kind.split()[1:], rename=True)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -46,6 +47,10 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_torch(value: object) -> bool:
+    return _is_instance(value, "torch", "Tensor")
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
 
@@ -67,7 +72,7 @@ def adapt(value: Any, writing: bool) -> Any:
     if _is_instance(value, "cupy", "ndarray"):
         load_cupy()
         return value
-    if _is_instance(value, "torch", "Tensor"):
+    if is_torch(value):
         return _adapt_torch(value, writing)
     if hasattr(value, "__dlpack__") and not isinstance(value, type):
         device_type, _ = value.__dlpack_device__()
@@ -134,6 +139,13 @@ def zeros_like(view: View) -> Any:
     cupy = load_cupy()
     with cupy.cuda.Device(view.device):
         return cupy.broadcast_to(cupy.zeros((), view.dtype.numpy), view.shape)
+
+
+def callers_grad_mode() -> Callable[[], AbstractContextManager[Any]]:
+    """PyTorch's grad mode is per thread. The context that this makes gives another thread this one's."""
+    if not load_torch.cache_info().currsize:
+        return nullcontext
+    return partial(load_torch().set_grad_enabled, load_torch().is_grad_enabled())
 
 
 def mark_written(tensors: list[Any]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,27 @@ from distcomm.tensors.view import Path, format_path
 Tree = Any
 MAX_DEPTH = 64
 
-_native.know_basics(np.ndarray, Ragged, adapt, MAX_DEPTH)
+_native.know_basics(np.ndarray, np.generic, Ragged, adapt, MAX_DEPTH)
 
 
 def rebuild(like: Any, children: Iterable[Any]) -> Any:
-    """A container of the same type and keys as `like`."""
+    """A container with the keys of `like`, and of its type if that can be made from its items alone."""
     kind = type(like)
-    if isinstance(like, dict):
-        items = dict(zip(like, children, strict=True))
-        if kind is dict:
-            return items
-        return defaultdict(like.default_factory, items) if isinstance(like, defaultdict) else kind(items)
-    return kind(*children) if hasattr(like, "_fields") else kind(children)
+    base = dict if isinstance(like, dict) else list if isinstance(like, list) else tuple
+    plain: Any = dict(zip(like, children, strict=True)) if base is dict else base(children)
+    if kind is base:
+        return plain
+    with suppress(Exception):  # a subclass's constructor may take anything
+        arguments = [like.default_factory] if isinstance(like, defaultdict) else []
+        made = kind(*plain) if fields_of(like) else kind(*arguments, plain)
+        if _identities(made) == _identities(plain):
+            return made
+    return plain
+
+
+def _identities(container: Any) -> list[Any]:
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    return [(key, id(child)) for key, child in items]
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Tree) -> Tree:
@@ -34,6 +44,16 @@ def map_leaves(change: Callable[[Any], Any], tree: Tree) -> Tree:
         children = tree.values() if isinstance(tree, dict) else tree
         return rebuild(tree, [map_leaves(change, child) for child in children])
     return None if tree is None else change(tree)
+
+
+def snapshot(tree: Tree) -> Tree:
+    """The same tensors, safe from later changes to the caller's lists and dicts."""
+    return map_leaves(lambda leaf: leaf, tree)
+
+
+def fields_of(node: Tree) -> tuple[str, ...] | None:
+    """Those of a named tuple."""
+    return getattr(node, "_fields", None) if isinstance(node, tuple) else None
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -46,7 +66,7 @@ def outline(node: Tree) -> str:
     """A node of a tree of views, in a few words."""
     if isinstance(node, list | tuple | dict):
         kind = "dict" if isinstance(node, dict) else "list" if isinstance(node, list) else "tuple"
-        return f"a {kind} of {len(node)}"
+        return f"a {kind} of {', '.join(fields) if (fields := fields_of(node)) else len(node)}"
     return str(node)
 
 

@@ -15,6 +15,7 @@ import cloudpickle
 
 from distcomm.errors import DistcommError, PeerError
 from distcomm.launcher import launch
+from distcomm.plan.arguments import positive
 
 if TYPE_CHECKING:
     from distcomm import Group
@@ -41,6 +42,7 @@ def run(fn: Callable[["Group"], Result], ranks: int = 2, timeout: float = 60) ->
     """
     if not callable(fn):
         raise TypeError(f"run: fn must be callable, not {type(fn).__name__}")
+    ranks = positive("run: ranks", ranks)
     failure: Exception
     with tempfile.TemporaryDirectory(prefix="distcomm-") as name:
         folder = Path(name)

@@ -117,3 +117,21 @@ def test_errors_surface_at_wait_as_often_as_asked(world, host, last):
             work.wait()
     assert_untouched(out)
     assert_still_works(world)
+
+
+@pytest.mark.parametrize("how", ["collective", "two collectives", "sendrecv"])
+def test_containers_may_change_after_the_call(world, how):
+    call, times = {
+        "collective": (world.all_reduce, world.size),
+        "two collectives": (dc.Pipeline(world).broadcast().all_reduce(), world.size),
+        "sendrecv": (lambda x, **rest: world.sendrecv(x, world.rank, world.rank, **rest), 1),
+    }[how]
+    time.sleep(0.05 * world.rank)
+    world.barrier(async_op=True)
+    a, b = np.zeros(2), np.zeros(2)
+    x, out = {"a": np.ones(2), "b": np.full(2, 10.0)}, {"a": a, "b": b}
+    work = call(x, out=out, async_op=True)
+    x.clear()
+    out.clear()
+    assert work.wait() is out
+    assert (a.tolist(), b.tolist()) == ([times] * 2, [10 * times] * 2)

@@ -178,3 +178,30 @@ def test_a_bound_step_allocates_nothing(world):
         assert tracemalloc.get_traced_memory()[1] < 65536
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "all_gather", "broadcast"])
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_shard_after_a_collective(world, device_kind, name, axis):
+    xs, _ = inputs(world, (5, 3))
+    whole = results(world, device_kind, [(name, {})], xs)[world.rank]
+    expected = np.array_split(whole.ravel() if axis is None else whole, world.size, axis or 0)[world.rank]
+    device_kind.verify(build([(name, {})], world).shard(axis=axis), xs[world.rank], expected)
+
+
+def test_a_bound_step_follows_new_offsets(world):
+    x = dc.Ragged.from_lengths(np.arange(4), [2, 2])
+    step = dc.Pipeline(world).all_gather().broadcast().bind(x)
+    assert step().values is step().values
+    world.broadcast(dc.Ragged.from_lengths(np.arange(4), [1, 3]), out=x)
+    assert step().lengths.tolist() == [1, 3] * world.size
+
+
+def test_the_background_keeps_the_callers_grad_mode(world):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    pipeline, x = dc.Pipeline(world).reduce_scatter().all_gather(), torch.ones(7)
+    first, second = (torch.nn.Parameter(torch.zeros(7)) for _ in range(2))
+    with torch.no_grad():
+        pipeline(x, out=first, async_op=True).wait()
+        pipeline.bind(x, out=second)(async_op=True).wait()
+    assert first.tolist() == second.tolist() == [world.size] * 7

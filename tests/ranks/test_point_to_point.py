@@ -135,3 +135,23 @@ def test_bad_ranks_and_tags(world):
         with pytest.raises((ValueError, TypeError)):
             call()
     assert_still_works(world)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_bad_source_reaches_the_destination(world):
+    if world.rank == 0:
+        with pytest.raises(ValueError, match="source is -1"):
+            world.sendrecv(np.ones(2), 1, -1)
+    elif world.rank == 1:
+        with pytest.raises(dc.PeerError, match="source is -1"):
+            world.recv(0)
+    assert_still_works(world)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_short_send_to_a_rank_known_to_have_left(world):
+    with world.split(0) as group:
+        if world.rank == 0:
+            for call in (lambda: group.recv(1), lambda: group.send(1, 1)):
+                with pytest.raises(dc.PeerError, match="rank 1 closed"):
+                    call()

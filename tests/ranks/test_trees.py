@@ -9,6 +9,8 @@ from support.foreign import Foreign
 from support.kinds import MIXED, assert_same
 from support.ranks import check_call, model_of
 
+import distcomm as dc
+
 pytestmark = pytest.mark.mpi
 
 NAMES = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "reduce", "gather", "scatter"]
@@ -140,3 +142,54 @@ def test_only_the_object_calls_unpickle(world, monkeypatch):
         assert_same(world.broadcast(None if world.rank else tree), tree)
         assert_same(world.all_gather_list(tree), [tree] * world.size)
         assert_same(world.sendrecv(tree, after, (world.rank - 1) % world.size), tree)
+
+
+class Metrics(dict):
+    def __init__(self, name="train", **items):
+        super().__init__(**items)
+
+
+class KeywordsOnly(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+
+
+@pytest.mark.parametrize("subclass", [Metrics, KeywordsOnly])
+def test_a_subclass_with_its_own_constructor(world, subclass):
+    tree, other = subclass(a=np.ones(2), b=np.full(3, 2.0)), np.full(2, 10.0)
+    expected = [{name: x * world.size for name, x in tree.items()}, other * world.size]
+    assert_same(world.all_reduce([tree, other]), expected)
+    assert_same(world.all_reduce([tree, other], async_op=True).wait(), expected)
+    assert other.tolist() == [10, 10]
+    assert world.all_reduce(tree, out=tree, async_op=True).wait() is tree
+    assert_same(dict(tree), expected[0])
+
+
+def test_short_lived_keys_and_arguments_never_share_a_plan(world):
+    for step in range(8):
+        keys = list(np.array([0.25, 0.5]))[:: -1 if step % 2 and world.rank else 1]
+        assert world.all_reduce({key: float(key) for key in keys}) == {0.25: world.size / 4, 0.5: world.size / 2}
+        assert list(world.broadcast({step + 0.5: None} if world.rank == 0 else None)) == [step + 0.5]
+        x = np.ones(sum(range(1, world.size + 1)))
+        work = world.reduce_scatter(x, sizes=range(world.size, 0, -1)[:: (-1) ** step], async_op=True)
+        assert len(work.wait()) == (world.rank + 1 if step % 2 else world.size - world.rank)
+        del work
+    for factory in (list, int):
+        assert world.all_reduce(collections.defaultdict(factory, a=1)).default_factory is factory
+    for key in (np.int64(1), 1):
+        assert type(next(iter(world.all_reduce({key: 1})))) is type(key)
+
+
+def test_named_tuples_keep_their_fields(world):
+    pair = collections.namedtuple("Pair", "a b")(1, 2)
+    assert world.broadcast(pair if world.rank == 0 else None).b == 2
+    if world.size > 1:
+        with pytest.raises(dc.MismatchError, match="rank 0 has a tuple of a, b, rank 1 has a tuple of b, a"):
+            world.all_reduce(collections.namedtuple("Pair", "b a")(2, 1) if world.rank else pair)
+
+
+def test_a_view_of_a_matrix_by_numel(world):
+    with pytest.warns(PendingDeprecationWarning):
+        matrix = np.matrix(values((3, 4)))
+    expected = np.array_split(values((3, 4)).ravel(), world.size)[world.rank]
+    assert_same(world.shard(matrix, axis=None, copy=False), expected)

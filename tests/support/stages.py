@@ -33,6 +33,7 @@ def stages_for(x):
         ]
     stages = [("split_by_numel", {"shapes": [(x.size // 3, 1), (x.size - x.size // 3,)]})]
     stages.append(("tile", {"repeats": (2,) * (x.ndim + 1)}))
+    stages += [("repeat", {"count": 2, "axis": None}), ("tile", {"repeats": (0,)})]
     for axis, length in enumerate(x.shape):
         twice = tuple(2 if other == axis else 1 for other in range(x.ndim))
         stages += [

@@ -157,3 +157,8 @@ def test_a_list_that_the_caller_changes_between_calls():
         assert_same(dc.split(x, sizes), np.split(x, sizes[:1]))
         repeats.reverse()
         sizes.reverse()
+
+
+def test_repeat_by_numel_into_a_transposed_out():
+    out = np.empty((3, 2), int).T
+    assert dc.repeat(np.arange(3), 2, None, out=out).tolist() == [[0, 0, 1], [1, 2, 2]]

@@ -1,6 +1,8 @@
 """Pipelines without a group, and their bound steps."""
 
 import gc
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -128,3 +130,33 @@ def test_refusals(host):
         with pytest.raises((ValueError, TypeError)):
             call()
     assert_untouched(out)
+
+
+def test_a_bound_step_follows_its_own_pytorch_result():
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    x = torch.ones(3)
+    step = dc.Pipeline().tile(2).bind(x)
+    y = step()
+    for value, change in enumerate((lambda: None, y.share_memory_, x.share_memory_), start=2):
+        change()
+        x.fill_(value)
+        version = y._version
+        assert step() is y and y.tolist() == [value] * 6 and y._version > version
+
+
+def run_alone(program):
+    subprocess.run([sys.executable, "-c", f"import os, numpy as np, distcomm as dc\n{program}"], check=True, timeout=60)
+
+
+def test_bind_as_the_first_pytorch_call():
+    pytest.importorskip("torch", reason="PyTorch is not installed")
+    run_alone("import torch; step = dc.Pipeline().tile(2).bind(torch.ones(2)); assert step() is step()")
+
+
+def test_async_in_a_forked_child():
+    run_alone(
+        "def tiled(): return len(dc.Pipeline().tile(2)(np.ones(3), async_op=True).wait())\n"
+        "tiled()\n"
+        "if not os.fork(): import signal; signal.alarm(20); os._exit(tiled())\n"
+        "assert os.waitstatus_to_exitcode(os.wait()[1]) == 6"
+    )

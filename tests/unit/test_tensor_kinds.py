@@ -127,11 +127,13 @@ def test_inference_mode(torch_kind):
 def test_storage_stays_resizable(torch_kind):
     """FSDP2 frees and regrows the storage of tensors that it has communicated."""
     x = torch_kind.make(values((3,))).clone()
+    tail = x[1:]
     for tensor in (dc.tile(x, 1), x):
         tensor.untyped_storage().resize_(0)
         assert tensor.untyped_storage().nbytes() == 0
-    with pytest.raises((TypeError, ValueError)):
-        dc.tile(x, 1)
+    for freed in (x, tail):
+        with pytest.raises(ValueError, match="storage has been freed"):
+            dc.tile(freed, 1)
 
 
 def test_pytorch_tensors_without_plain_memory_are_refused():
