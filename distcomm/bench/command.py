@@ -91,8 +91,9 @@ def _launch(args: argparse.Namespace) -> int:
     words = [f"{flag}={value}" for flag, value in values.items() if value is not None]
     words += ["--quick"] * args.quick + ["--no-torch"] * args.no_torch
     env = {"OMP_NUM_THREADS": "1"}
-    if sys.stdout.isatty() and sys.stderr.isatty():  # the ranks write to pipes, which hide the terminal from rich
-        env |= {"FORCE_COLOR": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
+    # Wherever the output ends up, MPICH's ranks write to pipes and Open MPI's to terminals, so rich must be told.
+    terminal = sys.stdout.isatty() and sys.stderr.isatty()
+    env |= {"TTY_COMPATIBLE": str(int(terminal)), "COLUMNS": str(shutil.get_terminal_size().columns)}
     ranks = 2 if args.ranks is None else args.ranks
     return launch(["-m", "distcomm", "bench", *args.suites, *words], ranks, hosts=args.hosts, env=env)
 

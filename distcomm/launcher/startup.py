@@ -1,6 +1,7 @@
-"""Starting MPI in a rank, and refusing to when the launcher belongs to another MPI."""
+"""Starting MPI in a rank, and refusing to when it could only crash or run alone."""
 
 import os
+import shutil
 import sys
 from dataclasses import dataclass
 from types import ModuleType
@@ -43,15 +44,26 @@ def load_mpi() -> ModuleType:
     """Import `mpi4py.MPI`, which initialises MPI. Raises DistcommError if the ranks cannot find each other."""
     library = find_library()
     launcher = launched_by()
-    # This pairing aborts inside the import, so it cannot wait for the check below.
-    if launcher and launcher.name == _OPEN_MPI and library.family is Family.MPICH and "mpi4py.MPI" not in sys.modules:
-        raise _wrong_launcher(launcher)
+    # MPICH dies of these inside the import, so they cannot wait for the check below.
+    if launcher and library.family is Family.MPICH and "mpi4py.MPI" not in sys.modules:
+        if launcher.name == _OPEN_MPI:
+            raise _wrong_launcher(launcher)
+        _check_room_for_mpich()
     from mpi4py import MPI
 
     running = MPI.Is_initialized() and not MPI.Is_finalized()
     if launcher and launcher.ranks > 1 and running and MPI.COMM_WORLD.size == 1:
         raise _wrong_launcher(launcher)
     return MPI
+
+
+def _check_room_for_mpich() -> None:
+    ranks = int(os.environ.get("MPI_LOCALNRANKS", 1))
+    if ranks > 1 and os.access("/dev/shm", os.W_OK) and (free := shutil.disk_usage("/dev/shm").free) < ranks << 20:
+        raise DistcommError(
+            f"/dev/shm has {free:,} bytes free, but MPICH cannot start without 1 MiB there for each of this host's "
+            f"{ranks} ranks. Free some, or enlarge it, as with `docker run --shm-size=1g`."
+        )
 
 
 def _wrong_launcher(launcher: Launcher) -> DistcommError:

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from support.jobs import Job, can_mount, with_own_shm
 
+from distcomm.launcher.library import Family, find_library
+
 SCENARIOS = Path(__file__).with_name("fault_scenarios.py")
 LIMIT = 10  # Seconds from a fault to the end of the job.
 MPIS_OWN_FILES = ("mpich_", "sm_segment", "vader_", "ucx_", "osc_")
@@ -174,12 +176,27 @@ def test_own_messages_pending(tmp_path, transport):
     assert_succeeds(tmp_path, "own_messages_pending", transport=transport)
 
 
-@pytest.mark.parametrize("fill", ["small", "full"])
-def test_a_64_mb_dev_shm(tmp_path, fill):
+def small_dev_shm():
     if not can_mount():
         pytest.skip("mount namespaces are not permitted here")
-    output = assert_succeeds(tmp_path, "crowded_shm", fill, prefix=with_own_shm(["-ttmpfs", "-osize=64m", "tmpfs"]))
-    assert output.count("Warning") <= 1
+    return with_own_shm(["-ttmpfs", "-osize=64m", "tmpfs"])
+
+
+@pytest.mark.parametrize("fill", ["small", "full"])
+def test_a_64_mb_dev_shm(tmp_path, fill):
+    if fill == "full" and find_library().family is Family.OPEN_MPI:
+        pytest.skip("Open MPI's own segment is a sparse file there, and it crashes once that cannot grow")
+    assert "Warning" not in assert_succeeds(tmp_path, "crowded_shm", fill, prefix=small_dev_shm())
+
+
+def test_dev_shm_is_full_from_the_start(tmp_path):
+    fill = ["sh", "-c", 'fallocate -l 64MiB /dev/shm/filler && exec "$@"', "sh"]
+    with launched(tmp_path, "ends_normally", prefix=[*small_dev_shm(), *fill]) as job:
+        code = job.finish()
+    if find_library().family is Family.OPEN_MPI:
+        assert code == 0 and job.output.count("finished") == 2, job.output
+    else:
+        assert code == 1 and "/dev/shm has 0 bytes free" in job.output, job.output
 
 
 def test_closed_groups_give_their_communicators_back(tmp_path):

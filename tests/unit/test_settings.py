@@ -112,7 +112,9 @@ def test_a_bad_file_is_named(tmp_path, content):
         dc.init(config="broken.toml")
 
 
-@pytest.mark.parametrize(("name", "value"), [("config", 5), ("timeout", 10**400), ("trace", "a\0b")], ids=["config", "timeout", "trace"])
+@pytest.mark.parametrize(
+    ("name", "value"), [("config", 5), ("timeout", 10**400), ("trace", "a\0b")], ids=["config", "timeout", "trace"]
+)
 def test_a_bad_keyword_that_no_file_can_hold(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         dc.init(**{name: value})
