@@ -144,8 +144,6 @@ class Exchange::Pass {
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
 
-      if (input >= 0) from.prefetch_next();
-      if (step.keep && !streaming_) to.prefetch_next();
       if (input >= 0) {
         if (!own) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
         sources[input] = own;

@@ -84,7 +84,7 @@ Stream::Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t
 }
 
 Stream::Cursor::Cursor(const Stream& stream, int64_t position, Addresses addresses)
-    : last_(&stream.segments_.back()), position_(position), addresses_(addresses) {
+    : position_(position), addresses_(addresses) {
   auto starts_later = [](int64_t position, const Segment& segment) { return position < segment.position; };
   segment_ = &std::upper_bound(stream.segments_.begin(), stream.segments_.end(), position, starts_later)[-1];
 }
@@ -101,12 +101,6 @@ void Stream::Cursor::transfer(char* buffer, int64_t bytes, bool streaming) const
   int64_t begin = segment_->offset + position_ - segment_->position;
   segment_->part->window(begin, begin + bytes, table);
   table.copy(addresses_, buffer, streaming);
-}
-
-void Stream::Cursor::prefetch_next() const {
-  if (segment_ == last_ || segment_[1].part) return;
-  const uintptr_t start = (uintptr_t)addresses_[segment_[1].slot] + segment_[1].offset;
-  for (int64_t at = 0; at < std::min<int64_t>(segment_[1].bytes, 1024); at += 64) __builtin_prefetch((void*)(start + at));
 }
 
 void Stream::Cursor::advance(int64_t bytes) {

@@ -44,7 +44,6 @@ class Stream {
     char* dense() const;  // null unless the next available() bytes lie densely in memory
     void transfer(char* buffer, int64_t bytes, bool streaming) const;  // packs or unpacks when dense() is null
     void advance(int64_t bytes);
-    void prefetch_next() const;  // the hardware cannot guess where the next tensor lies
 
    private:
     friend class Stream;
@@ -53,7 +52,7 @@ class Stream {
       int slot;
       const Part* part;
     };
-    const Segment *segment_ = nullptr, *last_ = nullptr;
+    const Segment* segment_ = nullptr;
     int64_t position_ = 0;
     Addresses addresses_ = nullptr;
   };
