@@ -159,6 +159,7 @@ def peak_memory(job: Job, collective: str, shapes: Sequence[Shape], transport: s
     if transport == "shm" and job.hosts > 1:
         raise Skip("needs all ranks on one host")
     exchange = Exchange(job, collective, shapes, in_place=in_place)
+    dc.init().close()  # frees the groups of earlier cases now, or that would hide as much growth
 
     @cache
     def on_new_group() -> Call:  # opened inside the first call, so that the meter sees the transport's buffers
