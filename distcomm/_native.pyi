@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 CONTROL_BYTES: int
@@ -49,7 +49,7 @@ class CopyTable:
     def run(self, tensors: Tensors, /) -> None: ...
 
 class SumTable:
-    def __init__(self, run: object, copies: Sequence[tuple[int, int, int]], partial: int, /) -> None: ...
+    def __init__(self, run: object, lines: object, line: object, partial: int, subtotals: int, /) -> None: ...
     def run(self, tensors: Tensors, /) -> None: ...
 
 class Wire:

@@ -77,7 +77,8 @@ def copy_table(runs: Sequence[Run]) -> Table:
 
 def sum_table(total: Sum) -> Table:
     run, count = total.run, prod(dim[0] for dim in total.run.dims)
-    words = [run.src, run.src_offset, run.dst, run.dst_offset, count, *flat_dims(run.dims), *flat_dims(total.copies)]
+    words = [run.src, run.src_offset, run.dst, run.dst_offset, count, total.subtotals]
+    words += [*flat_dims(run.dims), *flat_dims(total.lines), *flat_dims(total.line)]
     return Table("sum", element_number(run.src_element), np.array(words, np.int64), min(-(-count // _THREADS), 1 << 20))
 
 

@@ -3,25 +3,34 @@
 #include "numbers.cuh"
 
 struct Sum {
-  i64 src_slot, src_offset, dst_slot, dst_offset, count, axes[1];  // then the axes of the copies
+  i64 src_slot, src_offset, dst_slot, dst_offset, count, subtotals, axes[1];  // then the axes of the lines, and those of one
 };
+
+DEVICE i64 count_of(const i64* axes) {
+  i64 count = 1;
+  for (int axis = 0; axis < axes[0]; ++axis) count *= axes[1 + 3 * axis];
+  return count;
+}
 
 template <class T>
 DEVICE void sum(const Sum& table, char* dst, const char* src) {
-  const i64 *axes = table.axes, *copies = after_axes(axes), *innermost = after_axes(copies) - 3;
-  const i64 extent = innermost[0], stride = innermost[1];
-  i64 count = 1;
-  for (int axis = 0; axis < copies[0]; ++axis) count *= copies[1 + 3 * axis];
+  const i64 *axes = table.axes, *lines = after_axes(axes), *line = after_axes(lines);
+  const i64 line_count = count_of(lines), length = count_of(line), subtotals = table.subtotals;
+  const i64 dealt = subtotals > 1 ? length - length % subtotals : 0, stride = line[2];
+  const bool even = line[0] == 1;
   for (u64 index = (u64)blockIdx.x * kThreads + threadIdx.x; index < table.count; index += (u64)gridDim.x * kThreads) {
     const Offsets at = offsets(axes, index);
     decltype(widen(T{})) total{};
-    for (u64 first = 0; first < count; first += extent) {
-      const char* line = src + at.src + offsets(copies, first).src;
-#pragma unroll 4
-      for (i64 copy = 0; copy < extent; ++copy) {
-        auto term = widen(read<T>(line + copy * stride));
-        total = first || copy ? combine(kSum, total, term) : term;
+    for (u64 number = 0; number < line_count; ++number) {
+      const char* first = src + at.src + offsets(lines, number).src;
+      auto term = [&](i64 copy) { return widen(read<T>(first + (even ? copy * stride : offsets(line, (u64)copy).src))); };
+      for (i64 begin = 0; begin < subtotals && dealt; ++begin) {
+        auto subtotal = term(begin);
+        for (i64 copy = begin + subtotals; copy < dealt; copy += subtotals) subtotal = combine(kSum, subtotal, term(copy));
+        total = number || begin ? combine(kSum, total, subtotal) : subtotal;
       }
+#pragma unroll 4
+      for (i64 copy = dealt; copy < length; ++copy) total = number || copy ? combine(kSum, total, term(copy)) : term(copy);
     }
     T result;
     narrow(total, result);

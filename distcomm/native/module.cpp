@@ -209,8 +209,8 @@ NB_MODULE(_native, m) {
       .def("run", copy);
 
   nb::class_<SumTable>(m, "SumTable")
-      .def("__init__", [](SumTable* self, nb::handle run, nb::handle copies, int64_t partial) {
-        new (self) SumTable{read_run(run), each(copies, read_dim), {partial}};
+      .def("__init__", [](SumTable* self, nb::handle run, nb::handle lines, nb::handle line, int64_t partial, int64_t subtotals) {
+        new (self) SumTable{read_run(run), each(lines, read_dim), each(line, read_dim), {partial}, subtotals};
       })
       .def("run", sum);
 

@@ -5,10 +5,12 @@
 
 namespace distcomm {
 
+// As Sum in distcomm/plan/runs.py.
 struct SumTable {
-  Run run;                  // from the first copy to the result
-  std::vector<Dim> copies;  // source strides from one copy to the next, in the order of addition
-  Element partial;          // what the sum is kept in
+  Run run;  // from the first copy to the result
+  std::vector<Dim> lines, line;
+  Element partial;
+  int64_t subtotals;
 
   void sum(Addresses addresses) const;
 };

@@ -257,19 +257,33 @@ def tile_grad(grad: Tree, shape: Any, repeats: Any) -> Stage:
     padded, counts, tiled = _promote(shape, check.integers("repeats", repeats))
     if view.shape != tiled:
         raise ValueError(f"grad has shape {view.shape}, but tiling {shape} by {counts} gives {tiled}")
-    result = view.result(shape)
+    result, partial = view.result(shape), view.dtype.partial.element
 
     def runs() -> Sum | list[Run]:
         strides = (0,) * (len(padded) - len(shape)) + result.strides
         first = link(view, result, list(zip(padded, view.strides, strides, strict=True)))
-        copies = merge(
-            (count, extent * src, 0) for count, extent, src in zip(counts, padded, view.strides, strict=True)
-        )
-        if not first or not copies:
+        repeated = [axis for axis, count in enumerate(counts) if count != 1]
+        if not first or not repeated:
             return first
-        return Sum(first[0], copies if prod(counts) else ((0, 0, 0),), view.dtype.partial.element)
+        if not prod(counts):
+            return Sum(first[0], (), ((0, 0, 0),), partial)
+        copies = [(count, extent * src, 0) for count, extent, src in zip(counts, padded, view.strides, strict=True)]
+        # A line is the copies that lie end to end in a dense `grad`. The order of addition must not depend on layout.
+        start = last = repeated[-1]
+        while start and padded[start - 1] == 1:
+            start -= 1
+        subtotals = _subtotals(prod(counts[start:]), prod(padded[last:]))
+        if subtotals == 1:
+            return Sum(first[0], merge(copies)[:-1], merge(copies)[-1:], partial)
+        return Sum(first[0], merge(copies[:start]), merge(copies[start:]), partial, subtotals)
 
     return Stage(result, runs, fusable=False)
+
+
+def _subtotals(copies: int, row: int) -> int:
+    """Enough for short rows to fill a vector together; or several vectors, if additions would wait for each other."""
+    subtotals = -(-(32 if copies >= 512 else 8) // row)
+    return subtotals if copies >= 3 * subtotals else 1
 
 
 def _sequence_offsets(batches: Sequence[Any], name: str) -> list[Offsets]:

@@ -44,11 +44,17 @@ class Run(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """Adds up `run`'s source at each index of `copies`, in row-major order and in the element `partial`."""
+    """Adds up `run`'s source at each index of `lines` and then `line`, in row-major order and in the element `partial`.
+
+    With several `subtotals`, each line's copies are first dealt out to them in whole turns. They then stand in for
+    those copies, ahead of the ones that were left over.
+    """
 
     run: Run
-    copies: tuple[Dim, ...]
+    lines: tuple[Dim, ...]
+    line: tuple[Dim, ...]
     partial: int
+    subtotals: int = 1
 
 
 def merge(dims: Iterable[Dim]) -> tuple[Dim, ...]:

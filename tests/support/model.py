@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -110,14 +111,26 @@ def repeat(x, count, axis):
 
 
 def tile_grad(grad, shape, repeats):
-    """Adds the copies in row-major order."""
+    """Adds the copies in row-major order; many short ones are first dealt out to subtotals."""
     ndim = max(len(shape), len(repeats))
     block, counts = ((1,) * (ndim - len(sizes)) + tuple(sizes) for sizes in (shape, repeats))
     copies = [
         grad[(*(slice(i * n, (i + 1) * n) for i, n in zip(index, block, strict=True)), ...)]
         for index in np.ndindex(counts)
     ]
-    return fold("sum", copies).reshape(shape) if copies else np.zeros(shape, grad.dtype)
+    if not copies or not math.prod(shape):
+        return np.zeros(shape, grad.dtype)
+    last = max((axis for axis, count in enumerate(counts) if count > 1), default=0)
+    start = max((axis + 1 for axis in range(last) if block[axis] > 1), default=0)
+    along, row = math.prod(counts[start:]), math.prod(block[last:])
+    subtotals = math.ceil((32 if along >= 512 else 8) / row)
+    if subtotals == 1 or along < 3 * subtotals:
+        return fold("sum", copies).reshape(shape)
+    terms, wide = [], np.float32 if grad.dtype in (np.float16, BFLOAT16) else grad.dtype
+    for line in np.array(copies).astype(wide).reshape(-1, along, *block):
+        dealt, left_over = np.split(line, [along - along % subtotals])
+        terms += [*fold("sum", list(dealt.reshape(-1, subtotals, *block))), *left_over]
+    return fold("sum", terms).astype(grad.dtype).reshape(shape)
 
 
 def sequence_concat(batches):

@@ -6,6 +6,7 @@ from support import model
 from support.data import FLOATS, ONE_PER_ITEM_SIZE, batch, random_bits, values
 from support.kernels import check_kernel
 from support.kinds import assert_same
+from support.layouts import LAYOUTS
 from support.memory import MIB, measures_memory, peak_growth
 
 import distcomm as dc
@@ -59,9 +60,23 @@ def test_long_tile_grad(device_kind, dtype):
         ((33, 65), (4, 5)),
         ((9, 301), (2, 3)),
         ((2,), (1000,)),
+        ((1,), (1777,)),
+        ((1531, 1), (1, 37)),
+        ((1, 5, 1, 1), (2, 1, 7, 5)),
+        ((700, 3), (2, 13)),
+        ((2, 3), (1259, 1)),
+        ((2, 1, 21), (2, 1, 1025)),
+        ((1, 200), (41, 1)),
     ):
         grad = values(tuple(np.multiply(shape, repeats)), dtype)
         check_kernel(device_kind, "tile_grad", grad, shape, repeats)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_tile_grad_adds_in_the_same_order_in_every_layout(device_kind, dtype):
+    for shape, repeats in (((1, 5, 1, 1), (2, 1, 7, 5)), ((2, 1, 3), (2, 5, 4)), ((1, 1), (23, 25))):
+        grad = values(tuple(np.multiply(shape, repeats)), dtype)
+        check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=LAYOUTS)
 
 
 def test_many_sequences(device_kind):

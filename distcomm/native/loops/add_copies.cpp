@@ -20,30 +20,83 @@ ALWAYS_INLINE void add_lanes(char* totals, const char* src, const int64_t* offse
   store(totals, total);
 }
 
-// The last vector overlaps the one before it, so it is summed before that is stored.
+// Memory is quickest when fetched in order, so copies that lie end to end are prefetched so, not as they are read.
+struct Prefetcher {
+  uintptr_t next;
+  bool on;
+
+  ALWAYS_INLINE void advance(int64_t bytes) {
+    for (int64_t line = 0; on && line < bytes; line += kLine) prefetch((const char*)next, line);
+    next += bytes;
+  }
+};
+
+// Adds `kChains` vectors of each copy, starting at element `at`. The chains do not wait for each other.
+template <class From, int N, int kChains>
+ALWAYS_INLINE void add_vectors(char* to, const char* totals, const char* src, int64_t at, Dim copies, Prefetcher& fetch) {
+  using Stored = Vector<typename From::Stored, N>;
+  using Wide = Vector<typename From::Wide, N>;
+  Wide sums[kChains];
+  for (int chain = 0; chain < kChains; ++chain) sums[chain] = load<Wide>(totals + at * (sizeof(Wide) / N) + chain * sizeof(Wide));
+  src += at * (sizeof(Stored) / N);
+#pragma GCC unroll 2
+  for (int64_t copy = 0; copy < copies.extent; ++copy, src += copies.src) {
+    fetch.advance(kChains * sizeof(Stored));
+    for (int chain = 0; chain < kChains; ++chain) sums[chain] += From::template widen<N>(load<Stored>(src + chain * sizeof(Stored)));
+  }
+  for (int chain = 0; chain < kChains; ++chain) store(to + chain * sizeof(Wide), sums[chain]);
+}
+
+// The last vector may overlap the one before it, so it is summed before that is stored.
 template <class From, int N>
-ALWAYS_INLINE void add_row(char* totals, const char* src, int64_t length, Dim copies) {
+ALWAYS_INLINE void add_row(char* totals, const char* src, int64_t length, Dim copies, Prefetcher fetch) {
+  constexpr int kSize = sizeof(typename From::Wide);
+  char last[N * kSize] = {};
+  if (Prefetcher again = fetch; length % N) add_vectors<From, N, 1>(last, totals, src, length - N, copies, again);
+  int64_t at = 0;
+  for (; at + 4 * N <= length; at += 4 * N) add_vectors<From, N, 4>(totals + at * kSize, totals, src, at, copies, fetch);
+  for (; at + N <= length; at += N) add_vectors<From, N, 1>(totals + at * kSize, totals, src, at, copies, fetch);
+  if (length % N) memcpy(totals + (length - N) * kSize, last, sizeof last);
+}
+
+// Each lane is a subtotal.
+template <class From, int N, int kSubtotals>
+void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t copies) {
   using Stored = typename From::Stored;
   using Wide = typename From::Wide;
-  auto sum_at = [&](int64_t at) {
-    auto total = load<Vector<Wide, N>>(totals + at * sizeof(Wide));
-    for (int64_t copy = 0; copy < copies.extent; ++copy)
-      total += From::template widen<N>(load<Vector<Stored, N>>(src + copy * copies.src + at * (int64_t)sizeof(Stored)));
-    return total;
-  };
-  const auto last = sum_at(length - N);
-  for (int64_t at = 0; at < length - N; at += N) store(totals + at * sizeof(Wide), sum_at(at));
-  store(totals + (length - N) * sizeof(Wide), last);
+  for (int64_t row = 0; row < count; ++row) {
+    const char* line = src + offsets[row];
+    auto vector = [&](int64_t at) { return From::template widen<N>(load<Vector<Stored, N>>(line + at * sizeof(Stored))); };
+    Vector<Wide, N> sums[kSubtotals / N];
+    for (int part = 0; part < kSubtotals / N; ++part) sums[part] = vector(part * N);
+    int64_t at = kSubtotals;
+    for (; at + kSubtotals <= copies; at += kSubtotals) {
+      prefetch(line, at * sizeof(Stored) + 2 * kAhead);
+      for (int part = 0; part < kSubtotals / N; ++part) sums[part] += vector(at + part * N);
+    }
+    Wide total = load<Wide>(totals + row * sizeof(Wide)), last[kSubtotals];
+#pragma GCC unroll 32
+    for (int lane = 0; lane < kSubtotals; ++lane) total += sums[lane / N][lane % N];
+    for (int part = 0; part < kSubtotals; part += N) store((char*)(last + part), vector(copies - kSubtotals + part));
+    for (; at < copies; ++at) total += last[at - (copies - kSubtotals)];
+    store(totals + row * sizeof(Wide), total);
+  }
 }
 
 template <class From>
-void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies) {
+void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies,
+                int subtotals) {
   constexpr int kSize = sizeof(typename From::Wide), kLanes = kVectorBytes / kSize;
+  if (subtotals > 1)
+    return (subtotals == 8 ? add_lines<From, kLanes, 8> : add_lines<From, kLanes, 32>)(totals, src, offsets, count, copies.extent);
   if (length > 1) {
+    // A row prefetches a later one or, if it is alone, the copies that follow.
+    const int64_t bytes = length * sizeof(typename From::Stored), skipped = 1 + 2 * kAhead / (bytes * copies.extent);
+    int64_t ahead = copies.extent * copies.src;
     for (int64_t row = 0; row < count; ++row) {
-      for (int64_t ahead = 0; row + 2 < count && ahead < least(copies.extent * copies.src, 2048); ahead += kLine)
-        prefetch(src, offsets[row + 2] + ahead);
-      add_row<From, kLanes>(totals + row * length * kSize, src + offsets[row], length, copies);
+      if (row + skipped < count) ahead = offsets[row + skipped] - offsets[row];
+      const Prefetcher fetch{(uintptr_t)src + offsets[row] + ahead, copies.src == bytes};
+      add_row<From, kLanes>(totals + row * length * kSize, src + offsets[row], length, copies, fetch);
     }
     return;
   }
