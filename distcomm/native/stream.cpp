@@ -89,11 +89,6 @@ Stream::Cursor::Cursor(const Stream& stream, int64_t position, Addresses address
   segment_ = &std::upper_bound(stream.segments_.begin(), stream.segments_.end(), position, starts_later)[-1];
 }
 
-char* Stream::Cursor::dense() const {
-  if (segment_->part || !addresses_[segment_->slot]) return nullptr;
-  return addresses_[segment_->slot] + segment_->offset + (position_ - segment_->position);
-}
-
 void Stream::Cursor::transfer(char* buffer, int64_t bytes, bool streaming) const {
   if (!segment_->part) return;  // a skipped output
   thread_local CopyTable table;
@@ -101,11 +96,6 @@ void Stream::Cursor::transfer(char* buffer, int64_t bytes, bool streaming) const
   int64_t begin = segment_->offset + position_ - segment_->position;
   segment_->part->window(begin, begin + bytes, table);
   table.copy(addresses_, buffer, streaming);
-}
-
-void Stream::Cursor::advance(int64_t bytes) {
-  position_ += bytes;
-  if (!available()) ++segment_;
 }
 
 }  // namespace distcomm

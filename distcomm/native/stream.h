@@ -41,9 +41,16 @@ class Stream {
     Cursor() = default;
     Cursor(const Stream& stream, int64_t position, Addresses addresses);
     int64_t available() const { return segment_->position + segment_->bytes - position_; }
-    char* dense() const;  // null unless the next available() bytes lie densely in memory
+    // Null unless the next available() bytes lie densely in memory.
+    char* dense() const {
+      char* base = segment_->part ? nullptr : addresses_[segment_->slot];
+      return base ? base + segment_->offset + (position_ - segment_->position) : nullptr;
+    }
     void transfer(char* buffer, int64_t bytes, bool streaming) const;  // packs or unpacks when dense() is null
-    void advance(int64_t bytes);
+    void advance(int64_t bytes) {
+      position_ += bytes;
+      segment_ += !available();
+    }
 
    private:
     friend class Stream;

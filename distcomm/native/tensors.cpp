@@ -253,16 +253,21 @@ class Reader {
   }
 
   void add(PyObject* array, char* data, int64_t size, int ndim, const int64_t* shape, const int64_t* strides, int64_t unit) {
-    Span span{(uintptr_t)data, (uintptr_t)data + size};
+    uintptr_t begin = (uintptr_t)data, end = begin + size;
     bool empty = false;
+    Hash hash = hash_;  // in registers
     for (int axis = 0; axis < ndim; ++axis) {
-      hash_.add(shape[axis]), hash_.add(strides[axis]);
-      (strides[axis] < 0 ? span.begin : span.end) += (uint64_t)(shape[axis] - 1) * strides[axis] * unit;
-      empty = empty || !shape[axis];
+      hash.add(shape[axis]), hash.add(strides[axis]);
+      const uint64_t reach = (uint64_t)(shape[axis] - 1) * strides[axis] * unit;
+      strides[axis] < 0 ? begin += reach : end += reach;
+      empty |= !shape[axis];
     }
-    tensors_.arrays.push_back(nb::borrow(array));
+    hash_ = hash;
+    tensors_.arrays.emplace_back(nb::borrow(array));
     tensors_.addresses.push_back(data);
-    tensors_.spans.push_back(empty ? Span{0, 0} : span);
+    // Built in place: copying a span that was just written stalls on the two stores.
+    Span& span = tensors_.spans.emplace_back();
+    if (!empty) span.begin = begin, span.end = end;
   }
 
   Tensors& tensors_;

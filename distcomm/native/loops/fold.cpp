@@ -82,9 +82,10 @@ struct Loop {
 
   static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t begin, int64_t end,
                                   int divisor, bool streaming) {
+    const int64_t ahead = ahead_for(end * kInSize);
     for (int64_t i = begin; i < end; i += kLanes) {
-      if (!streaming) prefetch(dst, i * kOutSize + kAhead);
-      auto read = [&](int s) { return prefetch(srcs[s], i * kInSize + kAhead), load<In>(srcs[s] + i * kInSize); };
+      if (!streaming) prefetch(dst, i * kOutSize + ahead);
+      auto read = [&](int s) { return prefetch(srcs[s], i * kInSize + ahead), load<In>(srcs[s] + i * kInSize); };
       Out result = Kernel::fold(read, sources, divisor);
       streaming ? stream(dst + i * kOutSize, result) : store(dst + i * kOutSize, result);
     }

@@ -19,11 +19,11 @@ ALWAYS_INLINE bool memcpy_is_quick() {
 
 // `edge` moves what lies outside whole, aligned vectors of the destination.
 template <class Store, class Edge>
-ALWAYS_INLINE void move_vectors(char* dst, const char* src, int64_t bytes, Store put, Edge edge) {
+ALWAYS_INLINE void move_vectors(char* dst, const char* src, int64_t bytes, int64_t ahead, Store put, Edge edge) {
   int64_t at = -(uintptr_t)dst % kVectorBytes;
   edge(dst, src, at);
   for (; at + kLine <= bytes; at += kLine) {
-    prefetch(src, at + kAhead);
+    prefetch(src, at + ahead);
     Bytes held[kLine / kVectorBytes];
     for (int part = 0; part < kLine / kVectorBytes; ++part) held[part] = load<Bytes>(src + at + part * kVectorBytes);
     for (int part = 0; part < kLine / kVectorBytes; ++part) put(dst + at + part * kVectorBytes, held[part]);
@@ -39,18 +39,14 @@ ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 4) stream(dst + at, load<int>(src + at));
 }
 
-}  // namespace
-
-void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming) {
+void move_dense(char* dst, const char* src, int64_t bytes, int64_t ahead, bool streaming) {
   if (streaming && bytes >= kVectorBytes)
-    move_vectors(dst, src, bytes, [](char* to, Bytes value) { stream(to, value); }, stream_edge);
+    move_vectors(dst, src, bytes, ahead, [](char* to, Bytes value) { stream(to, value); }, stream_edge);
   else if (bytes <= 2048 || memcpy_is_quick())
     memcpy(dst, src, bytes);
   else
-    move_vectors(dst, src, bytes, [](char* to, Bytes value) { store(to, value); }, memcpy);
+    move_vectors(dst, src, bytes, ahead, [](char* to, Bytes value) { store(to, value); }, memcpy);
 }
-
-namespace {
 
 template <class Move>
 ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, Move move) {
@@ -104,14 +100,18 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 
 }  // namespace
 
+void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming) {
+  move_dense(dst, src, bytes, ahead_for(bytes), streaming);
+}
+
 void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
   if (bytes >= 8 * kLine)
     each_row(dst, src, outer, inner, [=](char* to, const char* from) {
       for (int64_t at = 0; at < least(bytes, kAhead); at += kLine) prefetch(from, inner.src + at);
-      move_bytes(to, from, bytes, streaming);
+      move_dense(to, from, bytes, kAhead, streaming);
     });
   else if (streaming && bytes >= 2 * kLine && bytes % 4 == 0 && inner.dst == bytes)
-    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_bytes(to, from, bytes, true); });
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_dense(to, from, bytes, kAhead, true); });
   else
     move_short_rows(dst, src, bytes, outer, inner);
 }

@@ -55,6 +55,9 @@ ALWAYS_INLINE void stream(char* to, V value) {
 // Prefetching never faults, so `ahead` may point past the end of the data.
 ALWAYS_INLINE void prefetch(const char* from, int64_t ahead) { __builtin_prefetch((const char*)((uintptr_t)from + ahead)); }
 
+// Small tensors mostly follow each other on the heap, in small pages. Fetching a page ahead hides its translation too.
+ALWAYS_INLINE int64_t ahead_for(int64_t bytes) { return bytes < (32 << 10) ? 4 * kAhead : kAhead; }
+
 ALWAYS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 ALWAYS_INLINE int64_t bytes_to_line(const char* at) { return -(uintptr_t)at % kLine; }
