@@ -17,18 +17,22 @@ ALWAYS_INLINE bool memcpy_is_quick() {
 #endif
 }
 
-// `edge` moves what lies outside whole, aligned vectors of the destination.
-template <class Store, class Edge>
-ALWAYS_INLINE void move_vectors(char* dst, const char* src, int64_t bytes, int64_t ahead, Store put, Edge edge) {
-  int64_t at = -(uintptr_t)dst % kVectorBytes;
-  edge(dst, src, at);
-  for (; at + kLine <= bytes; at += kLine) {
-    prefetch(src, at + ahead);
-    Bytes held[kLine / kVectorBytes];
-    for (int part = 0; part < kLine / kVectorBytes; ++part) held[part] = load<Bytes>(src + at + part * kVectorBytes);
-    for (int part = 0; part < kLine / kVectorBytes; ++part) put(dst + at + part * kVectorBytes, held[part]);
+template <class Store>
+ALWAYS_INLINE void move_line(char* dst, const char* src, Store put) {
+  Bytes held[kLine / kVectorBytes];
+  for (int part = 0; part < kLine / kVectorBytes; ++part) held[part] = load<Bytes>(src + part * kVectorBytes);
+  for (int part = 0; part < kLine / kVectorBytes; ++part) put(dst + part * kVectorBytes, held[part]);
+}
+
+// At least a line. The first vector and the last line overlap the aligned ones between them.
+ALWAYS_INLINE void move_cached(char* dst, const char* src, int64_t bytes) {
+  auto put = [](char* to, Bytes value) { store(to, value); };
+  store(dst, load<Bytes>(src));
+  for (int64_t at = -(uintptr_t)dst % kVectorBytes; at + kLine <= bytes; at += kLine) {
+    prefetch(src, at + kAhead), prefetch(dst, at + kAhead);
+    move_line(dst + at, src + at, put);
   }
-  edge(dst + at, src + at, bytes - at);
+  move_line(dst + bytes - kLine, src + bytes - kLine, put);
 }
 
 // Streaming these too lets neighbouring pieces complete each other's lines, which are then never fetched.
@@ -39,13 +43,23 @@ ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 4) stream(dst + at, load<int>(src + at));
 }
 
+ALWAYS_INLINE void move_streamed(char* dst, const char* src, int64_t bytes, int64_t ahead) {
+  int64_t at = -(uintptr_t)dst % kVectorBytes;
+  stream_edge(dst, src, at);
+  for (; at + kLine <= bytes; at += kLine) {
+    prefetch(src, at + ahead);
+    move_line(dst + at, src + at, [](char* to, Bytes value) { stream(to, value); });
+  }
+  stream_edge(dst + at, src + at, bytes - at);
+}
+
 void move_dense(char* dst, const char* src, int64_t bytes, int64_t ahead, bool streaming) {
   if (streaming && bytes >= kVectorBytes)
-    move_vectors(dst, src, bytes, ahead, [](char* to, Bytes value) { stream(to, value); }, stream_edge);
-  else if (bytes <= 2048 || memcpy_is_quick())
+    move_streamed(dst, src, bytes, ahead);
+  else if (bytes < kLine || memcpy_is_quick())
     memcpy(dst, src, bytes);
   else
-    move_vectors(dst, src, bytes, ahead, [](char* to, Bytes value) { store(to, value); }, memcpy);
+    move_cached(dst, src, bytes);
 }
 
 template <class Move>
