@@ -144,28 +144,32 @@ class Exchange::Pass {
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
 
+      Gaps gaps{0, 0, input};
       if (input >= 0) {
-        if (!own) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
+        const bool dense = own;
+        if (!dense) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
         sources[input] = own;
         from.advance(count << in_shift);
+        if (dense) gaps.src = gap(own + (count << in_shift), from.dense());
       }
+      const Stream::Cursor kept = to;
+      if (step.keep) to.advance(count << out_shift);
+      const Gaps to_target{0, target ? gap(target + (count << out_shift), to.dense()) : 0};
+      if (result == target) gaps.dst = to_target.dst;
       if (bounce_out) result = bounce(workspace_.folded);
       const bool streaming = slot ? far && result == slot : streaming_ && result == target;
       if (folds)
-        fold(result, sources.data(), sources.size(), count, divisor, streaming);
+        fold(result, sources.data(), sources.size(), count, divisor, streaming, gaps);
       else if (!result)
         result = const_cast<char*>(sources[0]);
       else if (result != sources[0])
-        loops.move_bytes(result, sources[0], count << out_shift, streaming);
+        loops.move_bytes(result, sources[0], count << out_shift, streaming, gaps);
 
-      if (slot && result != slot) loops.move_bytes(slot, result, count << out_shift, true);
-      if (step.keep) {
-        if (!target)
-          to.transfer(result, count << out_shift, streaming_);
-        else if (target != result)
-          loops.move_bytes(target, result, count << out_shift, streaming_);
-        to.advance(count << out_shift);
-      }
+      if (slot && result != slot) loops.move_bytes(slot, result, count << out_shift, true, {});
+      if (step.keep && !target)
+        kept.transfer(result, count << out_shift, streaming_);
+      else if (step.keep && target != result)
+        loops.move_bytes(target, result, count << out_shift, streaming_, to_target);
       if (slot) slot += count << out_shift;
       for (const char*& source : sources) source += count << in_shift;
     }

@@ -81,6 +81,8 @@ Stream::Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t
                            packs(run) ? run.src : run.dst, nullptr});
     }
   }
+  // A cursor may rest on this one, at the end.
+  if (!segments_.empty()) segments_.push_back({position, 0, 0, segments_.back().slot, nullptr});
 }
 
 Stream::Cursor::Cursor(const Stream& stream, int64_t position, Addresses addresses)

@@ -71,7 +71,7 @@ void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t co
     for (int part = 0; part < kSubtotals / N; ++part) sums[part] = vector(part * N);
     int64_t at = kSubtotals;
     for (; at + kSubtotals <= copies; at += kSubtotals) {
-      prefetch(line, at * sizeof(Stored) + 2 * kAhead);
+      prefetch(line, at * sizeof(Stored) + kAhead);
       for (int part = 0; part < kSubtotals / N; ++part) sums[part] += vector(at + part * N);
     }
     Wide total = load<Wide>(totals + row * sizeof(Wide)), last[kSubtotals];
@@ -91,7 +91,7 @@ void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t c
     return (subtotals == 8 ? add_lines<From, kLanes, 8> : add_lines<From, kLanes, 32>)(totals, src, offsets, count, copies.extent);
   if (length > 1) {
     // A row prefetches a later one or, if it is alone, the copies that follow.
-    const int64_t bytes = length * sizeof(typename From::Stored), skipped = 1 + 2 * kAhead / (bytes * copies.extent);
+    const int64_t bytes = length * sizeof(typename From::Stored), skipped = 1 + kAhead / (bytes * copies.extent);
     int64_t ahead = copies.extent * copies.src;
     for (int64_t row = 0; row < count; ++row) {
       if (row + skipped < count) ahead = offsets[row + skipped] - offsets[row];

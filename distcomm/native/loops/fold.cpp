@@ -80,18 +80,23 @@ struct Loop {
     }
   }
 
-  static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t begin, int64_t end,
-                                  int divisor, bool streaming) {
-    const int64_t ahead = ahead_for(end * kInSize);
-    for (int64_t i = begin; i < end; i += kLanes) {
-      if (!streaming) prefetch(dst, i * kOutSize + ahead);
-      auto read = [&](int s) { return prefetch(srcs[s], i * kInSize + ahead), load<In>(srcs[s] + i * kInSize); };
-      Out result = Kernel::fold(read, sources, divisor);
-      streaming ? stream(dst + i * kOutSize, result) : store(dst + i * kOutSize, result);
-    }
+  static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t i, int64_t end, int divisor,
+                                  bool streaming, Gaps gaps) {
+    const int64_t ahead = kAhead / kInSize;
+    Gaps crossed;
+    for (int64_t stop = end - ahead; i < end; stop = end, crossed = gaps)
+      for (; i < stop; i += kLanes) {
+        if (!streaming) prefetch(dst, (i + ahead) * kOutSize + crossed.dst);
+        auto read = [&](int s) {
+          prefetch(srcs[s], (i + ahead) * kInSize + (s == crossed.source ? crossed.src : 0));
+          return load<In>(srcs[s] + i * kInSize);
+        };
+        Out result = Kernel::fold(read, sources, divisor);
+        streaming ? stream(dst + i * kOutSize, result) : store(dst + i * kOutSize, result);
+      }
   }
 
-  static void run(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming) {
+  static void run(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, Gaps gaps) {
     streaming = streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0;
     int64_t begin = streaming ? bytes_to_line(dst) / kOutSize : 0, end = count - (count - begin) % kLanes;
     // The last vector may overlap the one before. It is folded first, since dst may be a source.
@@ -101,9 +106,9 @@ struct Loop {
     if (begin) partial(dst, srcs, sources, 0, begin, divisor);
     if (sources == 2) {
       const char* pair[2] = {srcs[0], srcs[1]};  // a local copy stays in registers
-      whole(dst, pair, 2, begin, end, divisor, streaming);
+      whole(dst, pair, 2, begin, end, divisor, streaming, gaps);
     } else {
-      whole(dst, srcs, sources, begin, end, divisor, streaming);
+      whole(dst, srcs, sources, begin, end, divisor, streaming, gaps);
     }
     overlaps ? store(dst + (count - kLanes) * kOutSize, last) : partial(dst, srcs, sources, end, count, divisor);
   }
@@ -113,12 +118,12 @@ template <Op op, class From, class To = From>
 constexpr Fold* kFold = Loop<Elementwise<op, From, To>>::run;
 
 template <class T>
-void complex_sum(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming) {
-  kFold<Op::sum, Plain<T>>(dst, srcs, sources, 2 * count, divisor, streaming);
+void complex_sum(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, Gaps gaps) {
+  kFold<Op::sum, Plain<T>>(dst, srcs, sources, 2 * count, divisor, streaming, gaps);
 }
 
 template <class T>
-void complex_prod(char* dst, const char* const* srcs, int sources, int64_t count, int, bool) {
+void complex_prod(char* dst, const char* const* srcs, int sources, int64_t count, int, bool, Gaps) {
   struct Complex {
     T re, im;
   };

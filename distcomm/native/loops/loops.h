@@ -8,9 +8,16 @@
 
 namespace distcomm {
 
+// Bytes from the end of a dense piece to the start of the one that is handled next. Prefetching follows them, which
+// matters for many small tensors.
+struct Gaps {
+  int64_t src = 0, dst = 0;
+  int source = 0;  // the one of a fold's that has the gap
+};
+
 // dst[i] = (srcs[0][i] op srcs[1][i] op ...) / divisor, left to right, rounded once. dst may be one of srcs.
 // With one source this is a cast.
-using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming);
+using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, Gaps gaps);
 using FindFold = Fold*(Op op, Number from, Number to);
 
 // Adds to row i of `totals` the dense row at src + offsets[i] + c * copies.src, for each copy c in order, in the type
@@ -22,7 +29,7 @@ using AddCopies = void(char* totals, const char* src, const int64_t* offsets, in
                        int subtotals);
 using FindAddCopies = AddCopies*(Number from);
 
-using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming);
+using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming, Gaps gaps);
 
 // Copies outer.extent x inner.extent rows of `bytes` each.
 using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming);

@@ -17,22 +17,28 @@ ALWAYS_INLINE bool memcpy_is_quick() {
 #endif
 }
 
-template <class Store>
-ALWAYS_INLINE void move_line(char* dst, const char* src, Store put) {
+template <bool kStreaming>
+ALWAYS_INLINE void move_line(char* dst, const char* src) {
   Bytes held[kLine / kVectorBytes];
   for (int part = 0; part < kLine / kVectorBytes; ++part) held[part] = load<Bytes>(src + part * kVectorBytes);
-  for (int part = 0; part < kLine / kVectorBytes; ++part) put(dst + part * kVectorBytes, held[part]);
+  for (int part = 0; part < kLine / kVectorBytes; ++part)
+    kStreaming ? stream(dst + part * kVectorBytes, held[part]) : store(dst + part * kVectorBytes, held[part]);
 }
 
-// At least a line. The first vector and the last line overlap the aligned ones between them.
-ALWAYS_INLINE void move_cached(char* dst, const char* src, int64_t bytes) {
-  auto put = [](char* to, Bytes value) { store(to, value); };
-  store(dst, load<Bytes>(src));
-  for (int64_t at = -(uintptr_t)dst % kVectorBytes; at + kLine <= bytes; at += kLine) {
-    prefetch(src, at + kAhead), prefetch(dst, at + kAhead);
-    move_line(dst + at, src + at, put);
-  }
-  move_line(dst + bytes - kLine, src + bytes - kLine, put);
+// Moves whole lines from `at` on, and returns where they end.
+template <bool kStreaming>
+ALWAYS_INLINE int64_t move_lines(char* dst, const char* src, int64_t at, int64_t bytes, Gaps gaps) {
+  const int64_t ahead = least(bytes, kAhead);
+  auto move_until = [&](int64_t stop, Gaps crossed) {
+    for (; at + kLine <= stop; at += kLine) {
+      prefetch(src, at + ahead + crossed.src);
+      if (!kStreaming) prefetch(dst, at + ahead + crossed.dst);
+      move_line<kStreaming>(dst + at, src + at);
+    }
+  };
+  move_until(bytes - ahead, {});
+  move_until(bytes, gaps);
+  return at;
 }
 
 // Streaming these too lets neighbouring pieces complete each other's lines, which are then never fetched.
@@ -43,24 +49,24 @@ ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += 4) stream(dst + at, load<int>(src + at));
 }
 
-ALWAYS_INLINE void move_streamed(char* dst, const char* src, int64_t bytes, int64_t ahead) {
-  int64_t at = -(uintptr_t)dst % kVectorBytes;
-  stream_edge(dst, src, at);
-  for (; at + kLine <= bytes; at += kLine) {
-    prefetch(src, at + ahead);
-    move_line(dst + at, src + at, [](char* to, Bytes value) { stream(to, value); });
+}  // namespace
+
+void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming, Gaps gaps) {
+  const int64_t aligned = -(uintptr_t)dst % kVectorBytes;
+  if (streaming && bytes >= kVectorBytes) {
+    stream_edge(dst, src, aligned);
+    const int64_t end = move_lines<true>(dst, src, aligned, bytes, gaps);
+    stream_edge(dst + end, src + end, bytes - end);
+  } else if (bytes < kLine || memcpy_is_quick()) {
+    memcpy(dst, src, bytes);
+  } else {  // the first vector and the last line overlap the aligned lines between them
+    store(dst, load<Bytes>(src));
+    move_lines<false>(dst, src, aligned, bytes, gaps);
+    move_line<false>(dst + bytes - kLine, src + bytes - kLine);
   }
-  stream_edge(dst + at, src + at, bytes - at);
 }
 
-void move_dense(char* dst, const char* src, int64_t bytes, int64_t ahead, bool streaming) {
-  if (streaming && bytes >= kVectorBytes)
-    move_streamed(dst, src, bytes, ahead);
-  else if (bytes < kLine || memcpy_is_quick())
-    memcpy(dst, src, bytes);
-  else
-    move_cached(dst, src, bytes);
-}
+namespace {
 
 template <class Move>
 ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, Move move) {
@@ -114,18 +120,10 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 
 }  // namespace
 
-void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming) {
-  move_dense(dst, src, bytes, ahead_for(bytes), streaming);
-}
-
 void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
-  if (bytes >= 8 * kLine)
-    each_row(dst, src, outer, inner, [=](char* to, const char* from) {
-      for (int64_t at = 0; at < least(bytes, kAhead); at += kLine) prefetch(from, inner.src + at);
-      move_dense(to, from, bytes, kAhead, streaming);
-    });
-  else if (streaming && bytes >= 2 * kLine && bytes % 4 == 0 && inner.dst == bytes)
-    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_dense(to, from, bytes, kAhead, true); });
+  const Gaps gaps{inner.src - bytes, inner.dst - bytes};
+  if (bytes >= 8 * kLine || (streaming && bytes >= 2 * kLine && bytes % 4 == 0 && inner.dst == bytes))
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_bytes(to, from, bytes, streaming, gaps); });
   else
     move_short_rows(dst, src, bytes, outer, inner);
 }

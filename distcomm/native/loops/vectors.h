@@ -18,7 +18,7 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 constexpr int kLine = 64;
-constexpr int64_t kAhead = 1024;  // bytes by which dense reads are prefetched
+constexpr int64_t kAhead = 2048;  // bytes by which dense reads are prefetched
 
 template <class T, int N>
 struct VectorOf {
@@ -54,9 +54,6 @@ ALWAYS_INLINE void stream(char* to, V value) {
 
 // Prefetching never faults, so `ahead` may point past the end of the data.
 ALWAYS_INLINE void prefetch(const char* from, int64_t ahead) { __builtin_prefetch((const char*)((uintptr_t)from + ahead)); }
-
-// Small tensors mostly follow each other on the heap, in small pages. Fetching a page ahead hides its translation too.
-ALWAYS_INLINE int64_t ahead_for(int64_t bytes) { return bytes < (32 << 10) ? 4 * kAhead : kAhead; }
 
 ALWAYS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
