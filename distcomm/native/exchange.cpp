@@ -10,6 +10,18 @@ namespace {
 constexpr int64_t kBounceBytes = 64 << 10;  // strided data passes through buffers of this size on its way to or from a fold
 constexpr int64_t kLongChunk = 16 << 10;    // below this, a chunk's time is latency, which streaming only adds to
 
+
+bool passes_input_on(const Step& step) {
+  return step.sources.size() == 1 && step.sources[0].mate == kFromInput && step.reads == step.writes;
+}
+
+void find_twins(std::vector<Step>& steps) {
+  for (Step& keeper : steps)
+    if (passes_input_on(keeper) && keeper.slot < 0)
+      for (Step& sender : steps)
+        if (passes_input_on(sender) && !sender.keep && sender.lane == keeper.lane) sender.twinned = keeper.twinned = true;
+}
+
 struct Workspace {
   std::vector<const char*> sources;
   std::vector<char*> landings;  // where each numbered receive puts its bytes; null if straight in the output
@@ -22,6 +34,7 @@ Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int s
                    std::vector<Batch> batches, uint64_t digest, int64_t touched_bytes)
     : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slot_bytes_(slot_bytes),
       batches_(std::move(batches)), digest_(digest), streaming_(worth_streaming(touched_bytes)) {
+  find_twins(steps_);
   for (const Batch& batch : batches_) {
     rounds_ += batch.rounds;
     for (int64_t length : batch.lengths) long_chunks_ |= length * batch.elements[kInputForm].size() >= kLongChunk;
@@ -96,7 +109,9 @@ class Exchange::Pass {
 
   void take(const Step& step, int64_t tick) {
     const Chunk chunk = exchange_.chunk(tick - step.stage, step.lane);
-    if (!chunk.count) return;
+    // The sender does its twin's work, and so reads the input once. Not in the first round, which may yet be refused.
+    const bool joined = step.twinned && tick > step.stage && !in_place_, keep = step.keep != joined;
+    if (!chunk.count || (joined && !keep)) return;
     std::vector<const char*>& sources = workspace_.sources;
     sources.clear();
     int input = -1;
@@ -116,13 +131,14 @@ class Exchange::Pass {
     char* slot = step.slot < 0 ? nullptr : wire_.own_bank(first_tick_ + tick) + step.slot * exchange_.slot_bytes_;
     char* lent = slot && input >= 0 && !folds && !step.shared && !step.keep
                      ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
-    if (!lent) compute(step, chunk, input, folds, slot);
+    if (!lent) compute(step, chunk, input, folds, slot, keep);
     for (int peer : step.remote)
       wire_.send(lent ? lent : slot, chunk.count * chunk.batch->elements[step.writes].size(), peer, kDataTag);
+    if (lent && keep) compute(step, chunk, input, folds, nullptr, keep);
   }
 
   // Walks the chunk in pieces that each lie within one segment of the input and one of the output.
-  void compute(const Step& step, Chunk chunk, int input, bool folds, char* slot) {
+  void compute(const Step& step, Chunk chunk, int input, bool folds, char* slot, bool keep) {
     const Batch& batch = *chunk.batch;
     const Element reads = batch.elements[step.reads], writes = batch.elements[step.writes];
     Fold* fold = folds ? loops.find_fold(batch.op, reads.number(), writes.number()) : nullptr;
@@ -132,14 +148,14 @@ class Exchange::Pass {
     const bool far = long_chunks_ && step.shared && step.remote.empty() && wire_.mates_are_far();
     Stream::Cursor from, to;
     if (input >= 0) from = cursor(batch.inputs[step.lane], chunk, step.reads);
-    if (step.keep) to = cursor(batch.outputs[step.lane], chunk, step.writes);
+    if (keep) to = cursor(batch.outputs[step.lane], chunk, step.writes);
 
     for (int64_t left = chunk.count, count; left > 0; left -= count) {
       count = left;
       if (input >= 0) count = std::min(count, from.available() >> in_shift);
-      if (step.keep) count = std::min(count, to.available() >> out_shift);
-      char* target = step.keep ? to.dense() : nullptr;
-      char* result = far && step.keep ? nullptr : slot ? slot : target;  // what is streamed is not read back
+      if (keep) count = std::min(count, to.available() >> out_shift);
+      char* target = keep ? to.dense() : nullptr;
+      char* result = far && keep ? nullptr : slot ? slot : target;  // what is streamed is not read back
       char* own = input >= 0 ? from.dense() : nullptr;
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
@@ -153,7 +169,7 @@ class Exchange::Pass {
         if (dense) gaps.src = gap(own + (count << in_shift), from.dense());
       }
       const Stream::Cursor kept = to;
-      if (step.keep) to.advance(count << out_shift);
+      if (keep) to.advance(count << out_shift);
       const Gaps to_target{0, target ? gap(target + (count << out_shift), to.dense()) : 0};
       if (result == target) gaps.dst = to_target.dst;
       if (bounce_out) result = bounce(workspace_.folded);
@@ -166,9 +182,9 @@ class Exchange::Pass {
         loops.move_bytes(result, sources[0], count << out_shift, streaming, gaps);
 
       if (slot && result != slot) loops.move_bytes(slot, result, count << out_shift, true, {});
-      if (step.keep && !target)
+      if (keep && !target)
         kept.transfer(result, count << out_shift, streaming_);
-      else if (step.keep && target != result)
+      else if (keep && target != result)
         loops.move_bytes(target, result, count << out_shift, streaming_, to_target);
       if (slot) slot += count << out_shift;
       for (const char*& source : sources) source += count << in_shift;

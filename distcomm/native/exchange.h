@@ -30,6 +30,7 @@ struct Step {
   int slot;  // in this rank's bank, or -1 if the step sends nothing
   bool shared;  // a mate reads that slot
   std::vector<int> remote;
+  bool twinned = false;  // one step sends this rank's input as it is, and another only keeps it
 };
 
 struct Receive {
