@@ -4,7 +4,8 @@ from distcomm import _native
 from distcomm.engines.streams import Handoff
 from distcomm.errors import located
 from distcomm.plan.compose import Stages, compose
-from distcomm.program import Binding, PlanCache, Program, Workspace
+from distcomm.plan_cache import PlanCache
+from distcomm.program import Binding, Program, Workspace
 from distcomm.tensors.trees import Tree, read_views
 
 _programs: PlanCache[Program] = PlanCache()
@@ -44,7 +45,7 @@ def bind_local(
     handoff: Handoff | None = None,
 ) -> tuple[Program, Binding]:
     try:
-        program = _programs.get(tensors.signature)
+        program = _programs.get(tensors, b"")
         if program is None:
             program = Program(compose(stages, *read_views(tensors, x, out)))
             _programs.put(tensors, b"", program, program.weight, program.shortcut())

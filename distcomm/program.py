@@ -1,8 +1,6 @@
-"""A plan compiled for the engines, and the cache that spares a repeated call its planning."""
+"""A plan compiled for the engines."""
 
-import threading
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +16,7 @@ from distcomm.tensors.results import GivenResults, NewResults
 from distcomm.tensors.trees import Tree
 from distcomm.tensors.view import HOST, View
 
-Cached = TypeVar("Cached")
-_MAX_PLANS = 512
 _MAX_PLACEMENTS = 8
-_MAX_CACHED_TENSORS = 300_000
 
 
 class Workspace:
@@ -170,47 +165,3 @@ class Program:
 
 def _empty(nbytes: int, on_gpu: bool) -> Any:
     return (load_cupy() if on_gpu else np).empty(nbytes, np.uint8)
-
-
-class PlanCache(Generic[Cached]):
-    """Drops its oldest entries when it has too many, or they have too many tensors."""
-
-    def __init__(self) -> None:
-        self._entries: dict[bytes, Cached] = {}
-        self._weights: dict[bytes, int] = {}
-        self._identified: dict[bytes, list[object]] = {}
-        self._weight = 0
-        self._lock = threading.RLock()
-        self.get: Callable[[bytes], Cached | None] = self._entries.get
-        self.shortcuts: dict[bytes, _native.Shortcut] = {}
-
-    def put(
-        self,
-        tensors: _native.Tensors,
-        suffix: bytes,
-        entry: Cached,
-        weight: int,
-        shortcut: _native.Shortcut | None = None,
-    ) -> None:
-        """Under the tensors' signature, followed by `suffix`."""
-        key = tensors.signature + suffix
-        with self._lock:
-            self._drop(key)
-            # A few plans of any size always fit, or the calls of one training step could evict each other.
-            while len(self._entries) >= _MAX_PLANS or (self._weight > _MAX_CACHED_TENSORS and len(self._entries) > 8):
-                self._drop(next(iter(self._entries)))
-            self._entries[key], self._weights[key], self._identified[key] = entry, weight, tensors.identified
-            self._weight += weight
-            if shortcut:
-                self.shortcuts[key] = shortcut
-
-    def _drop(self, key: bytes) -> None:
-        self.shortcuts.pop(key, None)
-        self._entries.pop(key, None)
-        self._identified.pop(key, None)
-        self._weight -= self._weights.pop(key, 0)
-
-    def clear(self) -> None:
-        with self._lock:
-            for key in list(self._entries):
-                self._drop(key)

@@ -6,13 +6,13 @@ from typing import Any
 
 from distcomm import _native
 from distcomm.engines.streams import Handoff
-from distcomm.group.calls import Call, Calls, read_call
+from distcomm.group.calls import Call, Calls, hold_out, read_call
 from distcomm.group.work import Work, Worker
 from distcomm.local import bind_local, finish_local, run_local
 from distcomm.plan.collectives import COLLECTIVES
 from distcomm.plan.compose import Stages, wanted_out
 from distcomm.program import Workspace
-from distcomm.tensors.libraries import callers_grad_mode, is_number, is_torch, mark_written
+from distcomm.tensors.libraries import is_number, is_torch, mark_written
 from distcomm.tensors.trees import Tree, leaves, snapshot
 
 _local_worker = Worker()
@@ -44,13 +44,12 @@ class Segments:
         if len(self._segments) == 1:
             return calls.collective(first, x, out, async_op, self._workspace)
         call = read_call(first, x, None, self._intermediates[0], later=async_op)
-        rest, grad_mode = self._following(out, async_op), callers_grad_mode()
+        rest = self._following(out, async_op)
 
         def chain() -> Tree:
             tree = calls.perform(call)
-            with grad_mode():
-                for stages, given, workspace, handoff in rest:
-                    tree = calls.perform(read_call(stages, tree, given, workspace)._replace(handoff=handoff))
+            for stages, given, workspace, handoff in rest:
+                tree = calls.perform(read_call(stages, tree, given, workspace)._replace(handoff=handoff))
             return tree if out is None else out
 
         return calls.member.later(chain, new_results=out is None) if async_op else calls.member.now(chain)
@@ -58,8 +57,7 @@ class Segments:
     def _following(self, out: Tree, later: bool) -> list[tuple[Stages, Tree, Workspace, Handoff | None]]:
         handoff = None
         if later:
-            tensors = _native.Tensors(None, None, out)
-            handoff, out = Handoff(tensors), snapshot(out) if tensors.complete else out
+            _, handoff, out = hold_out(out)
         outs = [None] * (len(self._segments) - 2) + [out]
         workspaces = [*self._intermediates[1:], self._workspace]
         return [(*each, handoff) for each in zip(self._segments[1:], outs, workspaces, strict=True)]
@@ -99,7 +97,7 @@ class _Link:
         self._own_torch = [array for array in self.binding.result if is_torch(array)] if out is None else []
         self._own_place = _place(_native.Tensors(None, None, self._own_torch))
         self._watched = call.tensors.movable or bool(self._own_torch)
-        self._reusable = snapshot(self.result) if not any(map(is_number, leaves(self.result))) else None
+        self._reusable = None if out is not None or any(map(is_number, leaves(self.result))) else snapshot(self.result)
         simple = self._program.needs_no_finish and not self._watched and self.binding.scratch is None
         self.shortcut = self._program.shortcut() if simple else None
 
@@ -113,7 +111,7 @@ class _Link:
                 return fresh
             own_moved = self._own_torch and _place(_native.Tensors(None, None, self._own_torch)) != self._own_place
             if own_moved or fresh.tensors.placement != call.tensors.placement:
-                if call.out is not None or self._reusable is None:
+                if self._reusable is None:
                     return fresh
                 return read_call(call.stages, x, self._reusable, later=later)._replace(callers_out=self.result)
         return call._replace(handoff=Handoff(call.tensors)) if later else call
@@ -160,13 +158,7 @@ class Bound:
 
     def later(self) -> Work:
         call = self._links[0].read(self._links[0].given, later=True)
-        grad_mode = callers_grad_mode()
-
-        def run() -> Tree:
-            with grad_mode():
-                return self._run(call)
-
-        return (self._calls.member.later if self._calls else _local_worker.submit)(run)
+        return (self._calls.member.later if self._calls else _local_worker.submit)(lambda: self._run(call))
 
     def _run(self, call: Call) -> Tree:
         tree = self._links[0].run(call)

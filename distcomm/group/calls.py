@@ -21,7 +21,8 @@ from distcomm.plan.arguments import frozen
 from distcomm.plan.collectives import Gathering
 from distcomm.plan.compose import Stages, compose, contribution
 from distcomm.plan.matching import disagreement
-from distcomm.program import Binding, PlanCache, Workspace
+from distcomm.plan_cache import PlanCache
+from distcomm.program import Binding, Workspace
 from distcomm.tensors.description import decode, encode
 from distcomm.tensors.trees import Tree, leaves, read_views, snapshot
 from distcomm.tensors.view import HOST
@@ -54,6 +55,12 @@ def read_call(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = 
         except Exception as error:
             return Call(stages, None, None, tensors, failure=error)
     return Call(frozen(stages), snapshot(x), snapshot(out), tensors, workspace, Handoff(tensors), callers_out=out)
+
+
+def hold_out(out: Tree) -> tuple[_native.Tensors, Handoff, Tree]:
+    """Reads an `out` whose inputs come later. If it is bad, that is reported then, in the call's turn."""
+    tensors = _native.Tensors(None, None, out)
+    return tensors, Handoff(tensors), snapshot(out) if tensors.complete else out
 
 
 class _Refused(Exception):
@@ -153,7 +160,7 @@ class Calls:
     ) -> tuple[CollectiveProgram, Binding]:
         failure, refused = call.failure, call.tensors.refused
         call.tensors.refused = False
-        program, binding = bound or (None if failure or dry else self._programs.get(call.tensors.signature), None)
+        program, binding = bound or (None if failure or dry else self._programs.get(call.tensors, b""), None)
         while True:
             if program and not refused:
                 with program.placement.entered(call.handoff):
@@ -195,7 +202,7 @@ class Calls:
         if len(set(everyone.dry)) > 1 and not any(fields.get("error") for fields in everyone.read()):
             binds, calls = everyone.dry.index(True), everyone.dry.index(False)
             raise _Refused(disagreement("the call", binds, "Pipeline.bind", calls, "a collective"))
-        program = self._programs.get(call.tensors.signature + everyone.identity)
+        program = self._programs.get(call.tensors, everyone.identity)
         if not program:
             try:
                 program = self._compile(

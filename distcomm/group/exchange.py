@@ -29,7 +29,8 @@ class CollectiveProgram(Program):
         assert plan.lanes
         lanes, host = plan.lanes, site.host
         self.description, self.digest = description, digest
-        self.nbytes = max(lanes.nbytes(outputs=False), lanes.nbytes(outputs=True))
+        read, written = lanes.nbytes(outputs=False), lanes.nbytes(outputs=True)
+        self.nbytes = max(read, written)
         self.weight += len(lanes.parts) // 2
         self._site, self._gpu_site, self._wire = site, gpu, host.wire
         self._uses_host = bool(lanes.keys(on_gpu=False))
@@ -37,7 +38,7 @@ class CollectiveProgram(Program):
         schedule, own = self._route(lanes, host.topology, on_gpu=False)
         slot = host.slot_bytes(schedule)
         batches = lanes.batches(False, schedule.lanes, schedule.recut, schedule.forms, slot, host.topology.size)
-        touched = (lanes.nbytes(outputs=False) + lanes.nbytes(outputs=True)) * host.mates  # they share the cache
+        touched = (read + written) * host.mates  # they share the cache
         self._host = _native.Exchange(own, slot, lanes.parts, batches, digest, touched)
         self._gpu_lanes = lanes if lanes.keys(on_gpu=True) else None
         self._gpu: GpuExchange | None = None

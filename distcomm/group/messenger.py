@@ -8,15 +8,16 @@ from typing import Any
 
 from distcomm import _native
 from distcomm.engines.streams import Handoff
-from distcomm.errors import CollectiveTimeout, DistcommError, PeerError, located
+from distcomm.errors import CollectiveTimeout, DistcommError, located
 from distcomm.group import transfers
+from distcomm.group.calls import hold_out
 from distcomm.group.member import Member
 from distcomm.group.transfers import Half, Steps
 from distcomm.group.work import Work
 from distcomm.local import run_local
 from distcomm.plan import arguments as check
-from distcomm.program import PlanCache
-from distcomm.tensors.trees import Tree, leaves, map_leaves, read_views, snapshot
+from distcomm.plan_cache import PlanCache
+from distcomm.tensors.trees import Tree, leaves, map_leaves, read_views
 from distcomm.tensors.view import HOST
 from distcomm.transports.mpi import FIRST_USER_TAG, pause
 
@@ -125,9 +126,7 @@ class Messenger:
             steps = self._send(sent[0], received[1] if received else None, to, wire_tag)
             halves.append(_Transfer(call, True, to, steps))
         if received:
-            tensors = _native.Tensors(None, None, received[1])
-            out = snapshot(received[1]) if tensors.complete else received[1]
-            steps = self._receive(tensors, Handoff(tensors), out, received[1], source, wire_tag)
+            steps = self._receive(*hold_out(received[1]), received[1], source, wire_tag)
             halves.append(_Transfer(call, False, source, steps))
         with self._lock:
             for half in halves:
@@ -177,7 +176,7 @@ class Messenger:
         return result if out is None else callers_out, sum(half.sizes)
 
     def _half(self, tensors: _native.Tensors, suffix: bytes, plan: Callable[[], Half]) -> Half:
-        half = self._halves.get(tensors.signature + suffix)
+        half = self._halves.get(tensors, suffix)
         if half is None:
             half = plan()
             self._halves.put(tensors, suffix, half, half.weight + len(half.sizes))
@@ -231,7 +230,7 @@ class Messenger:
         gone = peer in member.presence.left if transfer.sends else peer in member.presence.silent
         error: DistcommError
         if gone and (transfer.awaited is None or waited > 1):
-            error = PeerError(f"rank {peer} {member.presence.left[peer]['reason']}")
+            error = member.presence.departure(peer)
         elif member.closing and not transfer.sends and transfer.awaited is None:
             error = DistcommError("the group was closed before the message came")
         elif waited > member.site.settings.timeout:

@@ -100,8 +100,10 @@ class Presence:
             if note["missing"] is not None and self.channel.rank not in note["missing"]:
                 raise CollectiveTimeout(f"rank {rank} {note['reason']}", note["missing"])
         if gone:
-            rank = min(gone, key=lambda rank: (gone[rank]["knock_on"], rank))
-            raise PeerError(f"rank {rank} {gone[rank]['reason']}")
+            raise self.departure(min(gone, key=lambda rank: (gone[rank]["knock_on"], rank)))
+
+    def departure(self, rank: int) -> PeerError:
+        return PeerError(f"rank {rank} {self.left[rank]['reason']}")
 
     def leave(self, reason: str, cause: BaseException | None, last: bool) -> None:
         missing = cause.missing if isinstance(cause, CollectiveTimeout) else None

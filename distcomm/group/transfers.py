@@ -79,14 +79,14 @@ class Half(Program):
 def sending(presence: Presence, peer: int, tag: int, half: Half, binding: Binding, handoff: Handoff) -> Steps:
     channel = presence.channel
     if peer in presence.left:
-        raise PeerError(f"rank {peer} {presence.left[peer]['reason']}")
+        raise presence.departure(peer)
     requests = deque([channel.comm.Isend(half.description, peer, tag)])
     for at in range(len(half.sizes)):
         if at >= _IN_FLIGHT:  # over TCP, sends complete with nobody receiving, and pile up at the peer
             presence.read_notes()
             if peer in presence.silent:
                 channel.unfinished.append((requests, binding))
-                raise PeerError(f"rank {peer} {presence.left[peer]['reason']}")
+                raise presence.departure(peer)
         memory, buffered = half.memory(at, binding, channel)
         if buffered:
             half.copy(at, binding, memory, handoff)

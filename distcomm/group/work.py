@@ -8,6 +8,7 @@ from typing import Any
 
 from distcomm.engines.streams import adopt
 from distcomm.errors import DistcommError
+from distcomm.tensors.libraries import callers_grad_mode
 from distcomm.tensors.ragged import Ragged
 from distcomm.tensors.trees import leaves
 
@@ -90,12 +91,17 @@ class Worker:
 
     def submit(self, job: Callable[[], Any], new_results: bool = False) -> Work:
         check_not_forked()
-        work = Work(new_results)
+        work, grad_mode = Work(new_results), callers_grad_mode()
+
+        def as_the_caller() -> Any:
+            with grad_mode():
+                return job()
+
         with self._lock:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="distcomm", daemon=True)
                 self._thread.start()
-            self._jobs.put((work, job))
+            self._jobs.put((work, as_the_caller))
         return work
 
     def _serve(self) -> None:

@@ -57,9 +57,14 @@ def load_mpi() -> ModuleType:
     return MPI
 
 
+def free_in_dev_shm() -> int | None:
+    """Bytes, or None if this process cannot write there."""
+    return shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else None
+
+
 def _check_room_for_mpich() -> None:
     ranks = int(os.environ.get("MPI_LOCALNRANKS", 1))
-    if ranks > 1 and os.access("/dev/shm", os.W_OK) and (free := shutil.disk_usage("/dev/shm").free) < ranks << 20:
+    if ranks > 1 and (free := free_in_dev_shm()) is not None and free < ranks << 20:
         raise DistcommError(
             f"/dev/shm has {free:,} bytes free, but MPICH cannot start without 1 MiB there for each of this host's "
             f"{ranks} ranks. Free some, or enlarge it, as with `docker run --shm-size=1g`."

@@ -10,7 +10,6 @@ namespace {
 constexpr int64_t kBounceBytes = 64 << 10;  // strided data passes through buffers of this size on its way to or from a fold
 constexpr int64_t kLongChunk = 16 << 10;    // below this, a chunk's time is latency, which streaming only adds to
 
-
 bool passes_input_on(const Step& step) {
   return step.sources.size() == 1 && step.sources[0].mate == kFromInput && step.reads == step.writes;
 }

@@ -6,7 +6,6 @@ a window on its tensor's part, so a table has a run per tensor, not per tensor a
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -59,7 +58,7 @@ class Lanes:
             if view.slot < 0:
                 runs = fused.get(view.slot, [])
             else:
-                wire = replace(view, dtype=dtype, swapped=False)
+                wire = View(dtype, view.shape, view.library, view.device, view.path)
                 wire.place(-1)
                 runs = link_whole(view, wire) if side == DST else link_whole(wire, view)
             runs = [in_order(run, side) for run in runs]

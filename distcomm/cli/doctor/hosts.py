@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from importlib.metadata import version
 from distcomm import _native
 from distcomm.cli.doctor.findings import Finding, by_rank, counted, ok, problem, warning
 from distcomm.launcher.library import find_library
+from distcomm.launcher.startup import free_in_dev_shm
 
 _SHM_PER_RANK = 16 << 20  # Open MPI's default segment, which is more than MPICH's
 
@@ -34,7 +34,7 @@ def look_around() -> Place:
         host_cores=os.cpu_count() or 1,
         versions=f"distcomm {version('distcomm')}, {find_library().version}",
         instruction_set=f"{_native.instruction_set()} ({platform.machine()})",
-        shm_free=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
+        shm_free=free_in_dev_shm() or 0,
     )
 
 
