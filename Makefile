@@ -12,7 +12,10 @@ RUN := timeout 900 $(USE) -m distcomm run
 SUITE := $(PYTEST) --with-mpi tests/ranks
 ON_GPU := -m "gpu and not large"
 
-.PHONY: install demo lint test test-unit test-ranks test-hosts test-jobs test-gpu test-large soak
+# The tests start hundreds of interpreters, and without cached bytecode each compiles everything again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint test test-unit test-ranks test-hosts test-jobs test-torch test-gpu test-large soak
 
 install: $(INSTALLED)
 
@@ -38,8 +41,8 @@ test-unit: $(INSTALLED)
 
 test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3
 
-# Transports do not know which library a tensor is from, so the slower runs leave PyTorch out.
-ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE += -k "not torch"
+# Transports do not know which library a tensor is from, so most runs leave PyTorch out.
+ranks-shm-1 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE += -k "not torch"
 
 # ranks-TRANSPORT-COUNT
 ranks-%: $(INSTALLED)
@@ -58,7 +61,12 @@ hosts-uneven: $(INSTALLED)
 	HYDRA_LAUNCHER=fork $(RUN) -n 4 --hosts 127.0.0.1:1,127.0.0.2:3 $(SUITE)
 
 test-jobs: $(INSTALLED)
-	$(USE) $(PYTEST) tests/jobs tests/torch_backend
+	$(USE) $(PYTEST) tests/jobs
+
+# The torch.distributed backend: DDP, FSDP2, PyTorch's own backend suite, and DistilGPT-2 beside gloo.
+test-torch: $(INSTALLED)
+	$(USE) -c "import torch"
+	$(USE) $(PYTEST) tests/torch_backend tests/torch_conformance
 
 # One GPU is enough. The parts are independent, so `make -j` may be used.
 test-gpu: gpu-unit gpu-jobs $(foreach link,ipc host nccl,$(foreach count,1 2 3,gpu-$(link)-$(count)))

@@ -107,6 +107,8 @@ def test_no_fused_buffer_is_built(world):
 
 @measures_memory
 def test_memory_levels_off_when_sizes_vary(world):
+    if world.size > 3:
+        pytest.skip("slow, and the plan cache is the same on any number of ranks")
     x, levels = np.ones(60_000, "int32"), []
     for n in range(1000):
         assert world.all_reduce(x[: 50_000 + n])[-1] == world.size

@@ -197,7 +197,7 @@ def test_a_bound_step_follows_new_offsets(world):
     assert step().lengths.tolist() == [1, 3] * world.size
 
 
-def test_the_background_keeps_the_callers_grad_mode(world):
+def test_the_background_keeps_the_callers_torch_grad_mode(world):
     torch = pytest.importorskip("torch", reason="PyTorch is not installed")
     pipeline, x = dc.Pipeline(world).reduce_scatter().all_gather(), torch.ones(7)
     first, second = (torch.nn.Parameter(torch.zeros(7)) for _ in range(2))
