@@ -19,10 +19,13 @@ DEVICE void fold(const Fold& table) {
   const int op = table.op, divisor = table.divisor;
   const i64* sources = table.source;
   decltype(widen(From{})) total[N];
-  for (int s = 0; s < table.sources; ++s) {
-    Vector<From, N> stored = ((const Vector<From, N>*)sources[s])[at];
+  Vector<From, N> stored = ((const Vector<From, N>*)sources[0])[at];  // outside the loop, for the reason in sum.cu
 #pragma unroll
-    for (int i = 0; i < N; ++i) total[i] = s ? combine(op, total[i], widen(stored.lane[i])) : widen(stored.lane[i]);
+  for (int i = 0; i < N; ++i) total[i] = widen(stored.lane[i]);
+  for (int s = 1; s < table.sources; ++s) {
+    stored = ((const Vector<From, N>*)sources[s])[at];
+#pragma unroll
+    for (int i = 0; i < N; ++i) total[i] = combine(op, total[i], widen(stored.lane[i]));
   }
   Vector<To, N> result;
 #pragma unroll

@@ -18,19 +18,23 @@ DEVICE void sum(const Sum& table, char* dst, const char* src) {
   const i64 line_count = count_of(lines), length = count_of(line), subtotals = table.subtotals;
   const i64 dealt = subtotals > 1 ? length - length % subtotals : 0, stride = line[2];
   const bool even = line[0] == 1;
+  auto term = [&](const char* first, i64 copy) {
+    return widen(read<T>(first + (even ? copy * stride : offsets(line, (u64)copy).src)));
+  };
+  auto subtotal = [&](const char* first, i64 begin) {
+    auto total = term(first, begin);
+    for (i64 copy = begin + subtotals; copy < dealt; copy += subtotals) total = combine(kSum, total, term(first, copy));
+    return total;
+  };
   for (u64 index = (u64)blockIdx.x * kThreads + threadIdx.x; index < table.count; index += (u64)gridDim.x * kThreads) {
     const Offsets at = offsets(axes, index);
-    decltype(widen(T{})) total{};
-    for (u64 number = 0; number < line_count; ++number) {
-      const char* first = src + at.src + offsets(lines, number).src;
-      auto term = [&](i64 copy) { return widen(read<T>(first + (even ? copy * stride : offsets(line, (u64)copy).src))); };
-      for (i64 begin = 0; begin < subtotals && dealt; ++begin) {
-        auto subtotal = term(begin);
-        for (i64 copy = begin + subtotals; copy < dealt; copy += subtotals) subtotal = combine(kSum, subtotal, term(copy));
-        total = number || begin ? combine(kSum, total, subtotal) : subtotal;
-      }
+    // The first term is taken here: CUDA 13.0's assembler drops additions from an unrolled loop that tests for it.
+    auto total = length ? subtotal(src + at.src, 0) : decltype(widen(T{})){};
+    for (i64 number = 0, taken = 1; number < line_count; ++number, taken = 0) {
+      const char* first = src + at.src + offsets(lines, (u64)number).src;
+      for (i64 begin = taken; begin < subtotals && dealt; ++begin) total = combine(kSum, total, subtotal(first, begin));
 #pragma unroll 4
-      for (i64 copy = dealt; copy < length; ++copy) total = number || copy ? combine(kSum, total, term(copy)) : term(copy);
+      for (i64 copy = dealt ? dealt : taken; copy < length; ++copy) total = combine(kSum, total, term(first, copy));
     }
     T result;
     narrow(total, result);

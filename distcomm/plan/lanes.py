@@ -21,7 +21,7 @@ from distcomm.tensors.view import View
 
 Stream = NDArray[np.int64]  # rows of (part, first byte, end)
 INPUT, PARTIAL, RESULT = range(3)  # the forms that elements travel in
-_OP_CODES = {"sum": 0, "mean": 0, "prod": 1, "min": 2, "max": 3}
+OP_CODES = {"sum": 0, "mean": 0, "prod": 1, "min": 2, "max": 3}
 _LANE_ALIGNMENT = 64  # elements
 
 
@@ -102,7 +102,7 @@ class Lanes:
                 for source, target in zip(inputs, outputs, strict=True)
             ]
             chunk = slot_bytes // max(sizes[form] for form in forms)
-            op, divisor = _OP_CODES[self.traffic.op], size if self.traffic.op == "mean" else 1
+            op, divisor = OP_CODES[self.traffic.op], size if self.traffic.op == "mean" else 1
             batches.append(Batch(key.elements, op, divisor, chunk, -(-longest // chunk), lengths, inputs, outputs))
         return batches
 

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 from support import model
-from support.data import batch, values
+from support.data import DTYPES_OF_OP, batch, values
 from support.kinds import assert_same
 from support.streams import keep_busy, user_stream
 
 import distcomm as dc
 from distcomm import _native
+from distcomm.dtypes import find_dtype
+from distcomm.engines import cuda
+from distcomm.plan.lanes import OP_CODES
 from distcomm.tensors.libraries import cupy_sample, load_cupy
 
 pytestmark = pytest.mark.gpu
@@ -102,3 +105,17 @@ def test_devices_cannot_be_joined(gpu_kind):
             join([x, gpu_kind.make(x)])
     with pytest.raises((TypeError, ValueError)):
         dc.tile(x, 1, out=gpu_kind.poisoned(x))
+
+
+@pytest.mark.parametrize("op", DTYPES_OF_OP)
+def test_the_fold_of_more_ranks_than_share_a_gpu(op):
+    cupy = load_cupy()
+    for dtype in DTYPES_OF_OP[op]:
+        terms, element = values((11, 320), dtype), find_dtype(dtype).element
+        sources = cupy.asarray(terms.view(np.uint8))
+        for ranks in range(2, len(terms) + 1):
+            target, rows = cupy.zeros_like(sources[0]), [row.data.ptr for row in sources[:ranks]]
+            divisor = ranks if op == "mean" else 1
+            fold = cuda.fold_table(target.data.ptr, rows, terms.shape[1], OP_CODES[op], element, element, divisor)
+            fold.run(cuda.Resident(bytes(8)))
+            assert_same(target.get().view(dtype), model.fold(op, list(terms[:ranks])), f"{ranks} of {dtype}")

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from support import model
-from support.data import FLOATS, ONE_PER_ITEM_SIZE, batch, random_bits, values
+from support.data import FLOATS, ONE_PER_ITEM_SIZE, REDUCIBLE, batch, random_bits, values
 from support.kernels import check_kernel
 from support.kinds import assert_same
-from support.layouts import LAYOUTS
 from support.memory import MIB, measures_memory, peak_growth
 
 import distcomm as dc
@@ -76,7 +75,16 @@ def test_long_tile_grad(device_kind, dtype):
 def test_tile_grad_adds_in_the_same_order_in_every_layout(device_kind, dtype):
     for shape, repeats in (((1, 5, 1, 1), (2, 1, 7, 5)), ((2, 1, 3), (2, 5, 4)), ((1, 1), (23, 25))):
         grad = values(tuple(np.multiply(shape, repeats)), dtype)
-        check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=LAYOUTS)
+        check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=device_kind.layouts)
+
+
+@pytest.mark.parametrize("dtype", REDUCIBLE, ids=str)
+def test_tile_grad_of_each_count(device_kind, dtype):
+    """A GPU compiles each dtype's loop apart, and unrolls it: every remainder takes other instructions."""
+    for count in (*range(2, 14), *range(24, 33)):
+        for shape, repeats in (((2, 9), (1, count)), ((2, 1), (1, count)), ((2, 3), (2, count))):
+            grad = values(tuple(np.multiply(shape, repeats)), dtype)
+            check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=("dense",))
 
 
 def test_many_sequences(device_kind):
