@@ -180,6 +180,7 @@ NB_MODULE(_native, m) {
   nb::class_<Tensors>(m, "Tensors")
       .def(nb::init<nb::handle, nb::handle, nb::handle>(), "arguments"_a.none(), "inputs"_a.none(), "outputs"_a.none())
       .def("append", &Tensors::append)
+      .def("map_pages", &Tensors::map_pages)
       .def("copy", [](const Tensors& self) { return self; })
       .def("arrays", [](const Tensors& self) { return self.arrays; })
       .def("array", [](const Tensors& self, size_t slot) { return self.arrays.at(slot); })

@@ -5,6 +5,9 @@
 #define NO_IMPORT_ARRAY  // only the layout of arrays is used
 #include <numpy/ndarraytypes.h>
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstring>
 
 #include "cupy_array.h"
@@ -305,6 +308,18 @@ Tensors::Tensors(nb::handle arguments, nb::handle input_tree, nb::handle output_
 void Tensors::drop_outputs() { arrays.resize(inputs), addresses.resize(inputs), spans.resize(inputs); }
 
 void Tensors::append(nb::handle tree) { Reader(*this).tree(tree.ptr(), 0); }
+
+void Tensors::map_pages() const {
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE. Linux before 5.14 refuses it, and maps on first touch.
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  nb::gil_scoped_release released;
+  for (Span span : spans) {
+    const uintptr_t first = span.begin & -page, middle = (first + (span.end - first) / 2) & -page;
+    unsigned char recycled = 0;  // the allocator itself touches only the ends
+    mincore((void*)middle, 1, &recycled);
+    if (!(recycled & 1)) madvise((void*)first, span.end - first, kPopulateWrite);
+  }
+}
 
 Hash Tensors::placement() const {
   Hash hash;

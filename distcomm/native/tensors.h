@@ -49,6 +49,7 @@ class Tensors {
   // Gives the next slots to arrays that distcomm allocated.
   void append(nb::handle arrays);
   void drop_outputs();
+  void map_pages() const;  // of new, dense host arrays
 
   Hash placement() const;
 
