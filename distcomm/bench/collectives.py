@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, count
 from typing import Any
 
@@ -76,9 +76,16 @@ class Exchange:
         )
 
     def case(self, *contenders: Contender, floor: bool = True) -> Case:
-        copy = self.job.device.plain_copy(self.nbytes) if floor else None
         factor = bus_factor(self.collective, self.job.size)
-        return Case(contenders, self.outputs, self.check, self.nbytes, len(self.inputs), factor, copy)
+        least = self._floor(round(self.nbytes * factor)) if floor else None
+        return Case(contenders, self.outputs, self.check, self.nbytes, len(self.inputs), factor, least)
+
+    def _floor(self, bus_bytes: int) -> Call:
+        job = self.job
+        if job.hosts == 1:
+            return job.device.plain_copy(self.nbytes)
+        sent, received = np.ones(bus_bytes, np.uint8), np.ones(bus_bytes, np.uint8)
+        return partial(job.comm.Sendrecv, sent, (job.rank + 1) % job.size, recvbuf=received)
 
 
 def _call(
