@@ -85,7 +85,8 @@ class Exchange:
         if job.hosts == 1:
             return job.device.plain_copy(self.nbytes)
         sent, received = np.ones(bus_bytes, np.uint8), np.ones(bus_bytes, np.uint8)
-        return partial(job.comm.Sendrecv, sent, (job.rank + 1) % job.size, recvbuf=received)
+        after, before = (job.rank + 1) % job.size, (job.rank - 1) % job.size
+        return partial(job.comm.Sendrecv, sent, after, recvbuf=received, source=before)
 
 
 def _call(

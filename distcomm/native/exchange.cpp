@@ -67,11 +67,12 @@ class Exchange::Pass {
       if (tick > 0) wire_.await_mates();
       if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
       if (tick > 0 && long_chunks_) wire_.sample_distance();
-      if (tick >= kBanks) wire_.await_sends_before(first_tick_ + tick - kBanks + 1);
       for (const Step& step : exchange_.steps_)
         if (step.slot >= 0) take(step, tick);
       if (long_chunks_) fence_streamed_stores();
       if (tick < ticks - 1) wire_.publish(exchange_.digest_);
+      // This frees their bank. Also, a send advances only inside MPI, so its receiver would sit out the steps below.
+      wire_.await_sends_before(first_tick_ + tick);
       for (const Step& step : exchange_.steps_)
         if (step.slot < 0) take(step, tick);
     }
