@@ -12,7 +12,6 @@ namespace {
 constexpr Dim kOnce{1, 0, 0};
 constexpr int64_t kBandBlock = 32 << 10;  // bytes of the shared tensor that a band fills before it moves on
 constexpr int64_t kLongRow = 2048;        // rows this long use whole cache lines without a band's help
-constexpr int64_t kShortPiece = 128;
 
 bool is_word(int64_t bytes) { return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8; }
 
@@ -124,8 +123,9 @@ CopyTable::CopyTable(std::vector<Run> runs) {
     }
     int64_t row = run.to.size();
     for (size_t axis = 1; axis < run.dims.size(); ++axis) row *= run.dims[axis].extent;
-    for (const Piece& piece : run.pieces) bytes_ += 2 * piece.extent * row;
-    pieced_.push_back(std::move(run));
+    int64_t longest = 0;
+    for (const Piece& piece : run.pieces) bytes_ += 2 * piece.extent * row, longest = std::max(longest, piece.extent);
+    pieced_.push_back({std::move(run), longest});
   }
 }
 
@@ -180,43 +180,33 @@ void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
   if (!pieced_.empty()) copy_pieces(addresses, streaming);
 }
 
-// Takes piece i of every run before piece i + 1, so that each tensor is filled in order. A short piece may then be
-// copied with what follows it, which later pieces overwrite: a fixed length spares a mispredicted branch.
+// Strided runs go last, since the dense ones may write past their own pieces.
 void CopyTable::copy_pieces(Addresses addresses, bool streaming) const {
-  struct Walk {
-    char *dst, *src;
-    const Run* run;
-    int64_t row;  // 0 unless whole pieces are dense
-  };
-  std::vector<Walk> walks;
-  size_t count = 0;
-  for (const Run& run : pieced_) {
+  std::vector<DensePieces> dense;
+  std::vector<const Run*> strided;
+  Dim dims[kMaxDims];
+  for (const auto& [run, longest] : pieced_) {
     if (!addresses[run.dst]) continue;
-    Dim dims[kMaxDims];
     int64_t row;
-    const bool dense = run.from == run.to && !simplify(run.dims.data() + 1, run.dims.size() - 1, run.from, run.to, dims, row) &&
-                       run.dims[0].src == row && run.dims[0].dst == row;
-    walks.push_back({addresses[run.dst] + run.dst_offset, addresses[run.src] + run.src_offset, &run, dense ? row : 0});
-    streaming = streaming && dense && row >= 64 && row % 4 == 0;  // no line may be part streamed and part cached
-    count = std::max(count, run.pieces.size());
-  }
-  for (size_t at = 0; at < count; ++at)
-    for (auto [dst, src, run, row] : walks) {
-      if (at >= run->pieces.size()) continue;
-      const Piece piece = run->pieces[at];
-      const Piece last = run->pieces.back();
-      if (row && !streaming && piece.extent * row <= kShortPiece && piece.dst + kShortPiece <= last.dst &&
-          piece.src + kShortPiece <= last.src) {
-        memcpy(dst + piece.dst, src + piece.src, kShortPiece);
-      } else if (row) {
-        loops.move_bytes(dst + piece.dst, src + piece.src, piece.extent * row, streaming, {});
-      } else if (piece.extent) {
-        Dim dims[kMaxDims];
-        std::copy(run->dims.begin(), run->dims.end(), dims);
-        dims[0].extent = piece.extent;
-        copy_strided(dst + piece.dst, src + piece.src, run->from, run->to, dims, run->dims.size(), false);
-      }
+    if (run.from == run.to && !simplify(run.dims.data() + 1, run.dims.size() - 1, run.from, run.to, dims, row) &&
+        run.dims[0].src == row && run.dims[0].dst == row) {
+      dense.push_back({addresses[run.dst] + run.dst_offset, addresses[run.src] + run.src_offset, run.pieces.data(),
+                       (int64_t)run.pieces.size(), row, longest});
+      streaming = streaming && row >= 64 && row % 4 == 0;  // no line may be part streamed and part cached
+    } else {
+      strided.push_back(&run);
     }
+  }
+  loops.move_pieces(dense.data(), dense.size(), streaming && strided.empty());
+  for (const Run* run : strided) {
+    std::copy(run->dims.begin(), run->dims.end(), dims);
+    for (const Piece& piece : run->pieces) {
+      dims[0].extent = piece.extent;
+      if (piece.extent)
+        copy_strided(addresses[run->dst] + run->dst_offset + piece.dst, addresses[run->src] + run->src_offset + piece.src,
+                     run->from, run->to, dims, run->dims.size(), false);
+    }
+  }
 }
 
 // Takes the boxes in turn over one block of the shared tensor, which so crosses main memory once.

@@ -29,6 +29,11 @@ class CopyTable {
     bool shares_dst = false;
   };
 
+  struct Pieced {
+    Run run;
+    int64_t longest;  // the largest extent of a piece
+  };
+
   void join_band(Box& box);
   void copy_pieces(Addresses addresses, bool streaming) const;
   void copy_band(const Box* band, Addresses addresses, char* wire) const;
@@ -36,7 +41,7 @@ class CopyTable {
 
   std::vector<Box> boxes_;
   std::vector<Dim> dims_;
-  std::vector<Run> pieced_;
+  std::vector<Pieced> pieced_;
   size_t band_start_ = 0;
   int64_t bytes_ = 0;
 };

@@ -25,4 +25,10 @@ struct Dim {
   int64_t extent, src, dst;
 };
 
+// A stretch of a run's outermost axis with offsets of its own: one sequence of a ragged batch.
+// The pieces of a table's runs, taken in turn, cover each destination in rising order.
+struct Piece {
+  int64_t extent, src, dst;
+};
+
 }  // namespace distcomm

@@ -8,15 +8,16 @@
 
 namespace distcomm {
 
-#define DECLARE_LOOPS(set)                                                                      \
-  namespace set {                                                                               \
-  FindFold find_fold;                                                                           \
-  FindAddCopies find_add_copies;                                                                \
-  MoveBytes move_bytes;                                                                         \
-  MoveRows move_rows;                                                                           \
-  Weave weave;                                                                                  \
-  Unweave unweave;                                                                              \
-  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move_rows, weave, unweave}; \
+#define DECLARE_LOOPS(set)                                                                                   \
+  namespace set {                                                                                            \
+  FindFold find_fold;                                                                                        \
+  FindAddCopies find_add_copies;                                                                             \
+  MoveBytes move_bytes;                                                                                      \
+  MoveRows move_rows;                                                                                        \
+  MovePieces move_pieces;                                                                                    \
+  Weave weave;                                                                                               \
+  Unweave unweave;                                                                                           \
+  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move_rows, move_pieces, weave, unweave}; \
   }
 
 DECLARE_LOOPS(portable)
@@ -65,7 +66,7 @@ void use_instruction_set(const std::string& name) {
 }
 
 // Most of a typical last-level cache.
-bool worth_streaming(int64_t bytes) { return bytes > (20 << 20); }
+bool worth_streaming(int64_t bytes) { return bytes > (26 << 20); }
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {
   if (control_ & kUnusualModes) write_control(control_ & ~kUnusualModes);

@@ -21,12 +21,6 @@ inline bool on_wire(int slot) { return slot < 0; }
 // No tensor has more axes than this once axes of extent 1 are dropped, since its size fits 63 bits.
 constexpr int kMaxDims = 64;
 
-// A stretch of a run's outermost axis with offsets of its own: one sequence of a ragged batch.
-// The pieces of a table's runs, taken in turn, cover each destination in rising order.
-struct Piece {
-  int64_t extent, src, dst;
-};
-
 struct Run {
   int src, dst;  // slots
   int64_t src_offset, dst_offset;

@@ -5,7 +5,7 @@ import pytest
 from support import model
 from support.data import FLOATS, ONE_PER_ITEM_SIZE, REDUCIBLE, batch, random_bits, values
 from support.kernels import check_kernel
-from support.kinds import assert_same
+from support.kinds import MIXED, assert_same
 from support.memory import MIB, measures_memory, peak_growth
 
 import distcomm as dc
@@ -87,10 +87,22 @@ def test_tile_grad_of_each_count(device_kind, dtype):
             check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=("dense",))
 
 
-def test_many_sequences(device_kind):
-    lengths = np.random.default_rng(0).integers(0, 8, (3, 3000)).tolist()
-    batches = [batch(row, (5,), "float16", seed) for seed, row in enumerate(lengths)]
-    check_kernel(device_kind, "sequence_concat", batches)
+@item_sizes
+def test_fills_of_every_length(device_kind, dtype):
+    x = random_bits((5, 1), dtype)
+    for count in (*range(15, 34), *range(63, 68), 95, 96, 97, 127, 128, 129, 1001):
+        check_kernel(device_kind, "tile", x, (1, count), layouts=DENSE)
+
+
+@pytest.mark.parametrize(
+    ("longest", "width", "dtype"),
+    [(3, 5, "float16"), (7, 5, "float16"), (40, 5, "uint8"), (30, 132, "float32"), (30, 129, "float32")],
+    ids=["under a vector", "short", "short and long", "too large for the cache", "the same, unaligned"],
+)
+def test_many_sequences(device_kind, longest, width, dtype):
+    lengths = np.random.default_rng(0).integers(0, longest, (3, 1000), endpoint=True).tolist()
+    batches = [batch(row, (width,), dtype, seed) for seed, row in enumerate(lengths)]
+    check_kernel(device_kind, "sequence_concat", batches, layouts=(*DENSE, MIXED))
     joined = device_kind.make(model.sequence_concat(batches))
     assert_same(dc.sequence_split(joined, device_kind.make(batches)), batches)
 

@@ -34,6 +34,17 @@ using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming
 // Copies outer.extent x inner.extent rows of `bytes` each.
 using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming);
 
+// One or more pieces whose rows of `row` bytes lie end to end on both sides.
+struct DensePieces {
+  char* dst;
+  const char* src;
+  const Piece* pieces;
+  int64_t count, row, longest;  // the most rows in a piece
+};
+
+// May also write where the pieces of runs that are not given belong.
+using MovePieces = void(const DensePieces* runs, int64_t count, bool streaming);
+
 // Element i of dense strand j goes to, or comes from, woven + i * pitch + j * size. The size is 1, 2, 4 or 8.
 constexpr int kMaxStrands = 64;
 using Weave = void(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming);

@@ -28,7 +28,8 @@ ALWAYS_INLINE void move_line(char* dst, const char* src) {
 // Moves whole lines from `at` on, and returns where they end.
 template <bool kStreaming>
 ALWAYS_INLINE int64_t move_lines(char* dst, const char* src, int64_t at, int64_t bytes, Gaps gaps) {
-  const int64_t ahead = least(bytes, kAhead);
+  // Only the next gap is known, so a short piece cannot look further than its own length past one.
+  const int64_t ahead = gaps.src || (gaps.dst && !kStreaming) ? least(bytes, kAhead) : kAhead;
   auto move_until = [&](int64_t stop, Gaps crossed) {
     for (; at + kLine <= stop; at += kLine) {
       prefetch(src, at + ahead + crossed.src);
@@ -43,10 +44,13 @@ ALWAYS_INLINE int64_t move_lines(char* dst, const char* src, int64_t at, int64_t
 
 // Streaming these too lets neighbouring pieces complete each other's lines, which are then never fetched.
 ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
-  if (((uintptr_t)dst | bytes) % 4)
-    memcpy(dst, src, bytes);
-  else
+  const uintptr_t bounds = (uintptr_t)dst | bytes;
+  if (bounds % 16 == 0)
+    for (int64_t at = 0; at < bytes; at += 16) stream(dst + at, load<Vector<char, 16>>(src + at));
+  else if (bounds % 4 == 0)
     for (int64_t at = 0; at < bytes; at += 4) stream(dst + at, load<int>(src + at));
+  else
+    memcpy(dst, src, bytes);
 }
 
 }  // namespace
@@ -78,12 +82,30 @@ ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, Mo
   }
 }
 
-// Rows of one word. Fixed strides let the compiler vectorise a fill, a reversal and every other element.
+// Fills at least a line. The first vector and the last line overlap the aligned lines between them.
+template <class Word>
+ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes) {
+  constexpr int64_t size = sizeof(Word);
+  const auto words = Vector<Word, kVectorBytes / size>{} + word;
+  auto fill_line = [&](int64_t at) {
+    for (int part = 0; part < kLine; part += kVectorBytes) store(dst + at + part, words);
+  };
+  store(dst, words);
+  for (int64_t at = -(uintptr_t)dst % kVectorBytes / size * size; at + kLine <= bytes; at += kLine) {
+    prefetch(dst, at + kAhead);
+    fill_line(at);
+  }
+  fill_line(bytes - kLine);
+}
+
+// Rows of one word. Fixed strides let the compiler vectorise a short fill, a reversal and every other element.
 template <class Word>
 void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim inner) {
   constexpr int64_t size = sizeof(Word);
   auto move = [](char* to, const char* from) { store(to, load<Word>(from)); };
   if (inner.dst == size && inner.extent >= 16) {
+    if (const int64_t bytes = inner.extent * size; inner.src == 0 && bytes >= kLine)
+      return each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { fill(to, load<Word>(from), bytes); });
     if (inner.src == 0) return each_row(dst, src, outer, {inner.extent, 0, size}, move);
     if (inner.src == -size) return each_row(dst, src, outer, {inner.extent, -size, size}, move);
     if (inner.src == 2 * size) return each_row(dst, src, outer, {inner.extent, 2 * size, size}, move);
@@ -126,6 +148,32 @@ void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, 
     each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_bytes(to, from, bytes, streaming, gaps); });
   else
     move_short_rows(dst, src, bytes, outer, inner);
+}
+
+// Takes piece i of every run before piece i + 1, so that each tensor is filled in order. A short piece may then be
+// copied with what follows it, which later pieces overwrite: a fixed length spares a mispredicted branch.
+void move_pieces(const DensePieces* runs, int64_t count, bool streaming) {
+  constexpr int64_t kShort = 2 * kLine;
+  int64_t turns = 0, fixed = 0;
+  for (const DensePieces* run = runs; run < runs + count; ++run) {
+    if (run->count > turns) turns = run->count;
+    while (!streaming && fixed < least(run->longest * run->row, kShort)) fixed += kVectorBytes;
+  }
+  for (int64_t turn = 0; turn < turns; ++turn)
+    for (const DensePieces* run = runs; run < runs + count; ++run) {
+      if (turn >= run->count) continue;
+      const Piece piece = run->pieces[turn], last = run->pieces[run->count - 1];
+      const int64_t bytes = piece.extent * run->row;
+      char* dst = run->dst + piece.dst;
+      const char* src = run->src + piece.src;
+      if (bytes <= fixed && piece.dst + fixed <= last.dst && piece.src + fixed <= last.src) {
+#pragma GCC unroll 8
+        for (int at = 0; at < kShort; at += kVectorBytes)
+          if (at < fixed) store(dst + at, load<Bytes>(src + at));
+      } else {
+        move_bytes(dst, src, bytes, streaming, {});
+      }
+    }
 }
 
 }  // namespace distcomm::INSTRUCTION_SET
