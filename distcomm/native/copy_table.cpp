@@ -75,7 +75,7 @@ void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool
 }
 
 void copy_simple(char* dst, const char* src, Element from, Element to, int64_t row, const Dim* dims, int ndim,
-                 bool streaming, Gaps gaps = {}) {
+                 bool streaming, const Gaps& gaps = {}) {
   if (!(from == to)) {
     Dim line = ndim ? dims[ndim - 1] : kOnce;
     return for_each_index(dims, std::max(ndim - 1, 0),

@@ -21,6 +21,18 @@ void find_twins(std::vector<Step>& steps) {
         if (passes_input_on(sender) && !sender.keep && sender.lane == keeper.lane) sender.twinned = keeper.twinned = true;
 }
 
+// A far mate's slot comes from main memory, and so is best fetched while this rank streams into its own.
+void assign_fetches(std::vector<Step>& steps) {
+  auto packer = steps.begin();
+  for (const Step& reader : steps)
+    for (Source source : reader.sources) {
+      if (reader.slot >= 0 || source.mate < 0) continue;
+      packer = std::find_if(packer, steps.end(), [](const Step& step) { return step.shared && passes_input_on(step); });
+      if (packer == steps.end()) return;
+      packer++->fetches = source;
+    }
+}
+
 struct Workspace {
   std::vector<const char*> sources;
   std::vector<char*> landings;  // where each numbered receive puts its bytes; null if straight in the output
@@ -34,6 +46,7 @@ Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int s
     : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slot_bytes_(slot_bytes),
       batches_(std::move(batches)), digest_(digest), streaming_(worth_streaming(touched_bytes)) {
   find_twins(steps_);
+  if (!streaming_) assign_fetches(steps_);  // otherwise main memory is busy enough
   for (const Batch& batch : batches_) {
     rounds_ += batch.rounds;
     for (int64_t length : batch.lengths) long_chunks_ |= length * batch.elements[kInputForm].size() >= kLongChunk;
@@ -83,6 +96,10 @@ class Exchange::Pass {
  private:
   size_t receive_number(size_t index, int64_t tick) const { return 2 * index + tick % 2; }
 
+  const char* mates_slot(Source source, int64_t tick) const {
+    return wire_.bank(source.mate, first_tick_ + tick - 1) + source.slot * exchange_.slot_bytes_;
+  }
+
   Stream::Cursor cursor(const std::optional<Stream>& stream, Chunk chunk, int form) const {
     return {stream.value(), chunk.begin * chunk.batch->elements[form].size(), addresses_};
   }
@@ -124,21 +141,22 @@ class Exchange::Pass {
         sources.push_back(workspace_.landings[receive_number(source.slot, tick - 1)]);
         if (!sources.back()) return;
       } else {
-        sources.push_back(wire_.bank(source.mate, first_tick_ + tick - 1) + source.slot * exchange_.slot_bytes_);
+        sources.push_back(mates_slot(source, tick));
       }
     }
     const bool folds = sources.size() > 1 || step.reads != step.writes;
     char* slot = step.slot < 0 ? nullptr : wire_.own_bank(first_tick_ + tick) + step.slot * exchange_.slot_bytes_;
     char* lent = slot && input >= 0 && !folds && !step.shared && !step.keep
                      ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
-    if (!lent) compute(step, chunk, input, folds, slot, keep);
+    const int64_t wanted = step.fetches && tick > 0 ? gap(slot, mates_slot(*step.fetches, tick)) : 0;
+    if (!lent) compute(step, chunk, input, folds, slot, keep, wanted);
     for (int peer : step.remote)
       wire_.send(lent ? lent : slot, chunk.count * chunk.batch->elements[step.writes].size(), peer, kDataTag);
-    if (lent && keep) compute(step, chunk, input, folds, nullptr, keep);
+    if (lent && keep) compute(step, chunk, input, folds, nullptr, keep, 0);
   }
 
   // Walks the chunk in pieces that each lie within one segment of the input and one of the output.
-  void compute(const Step& step, Chunk chunk, int input, bool folds, char* slot, bool keep) {
+  void compute(const Step& step, Chunk chunk, int input, bool folds, char* slot, bool keep, int64_t wanted) {
     const Batch& batch = *chunk.batch;
     const Element reads = batch.elements[step.reads], writes = batch.elements[step.writes];
     Fold* fold = folds ? loops.find_fold(batch.op, reads.number(), writes.number()) : nullptr;
@@ -160,7 +178,7 @@ class Exchange::Pass {
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
 
-      Gaps gaps{0, 0, input};
+      Gaps gaps{0, 0, input, wanted};
       if (input >= 0) {
         const bool dense = own;
         if (!dense) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
@@ -181,7 +199,7 @@ class Exchange::Pass {
       else if (result != sources[0])
         loops.move_bytes(result, sources[0], count << out_shift, streaming, gaps);
 
-      if (slot && result != slot) loops.move_bytes(slot, result, count << out_shift, true, {});
+      if (slot && result != slot) loops.move_bytes(slot, result, count << out_shift, true, gaps);
       if (keep && !target)
         kept.transfer(result, count << out_shift, streaming_);
       else if (keep && target != result)

@@ -31,6 +31,7 @@ struct Step {
   bool shared;  // a mate reads that slot
   std::vector<int> remote;
   bool twinned = false;  // one step sends this rank's input as it is, and another only keeps it
+  std::optional<Source> fetches = {};  // a mate's slot that another step reads, later in the tick
 };
 
 struct Receive {

@@ -50,6 +50,7 @@ class Stream {
     void advance(int64_t bytes) {
       position_ += bytes;
       segment_ += !available();
+      __builtin_prefetch((const char*)((uintptr_t)segment_ + 8 * sizeof(Segment)));  // the data evicts the table
     }
 
    private:

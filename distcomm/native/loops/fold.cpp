@@ -96,7 +96,7 @@ struct Loop {
       }
   }
 
-  static void run(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, Gaps gaps) {
+  static void run(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
     streaming = streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0;
     int64_t begin = streaming ? bytes_to_line(dst) / kOutSize : 0, end = count - (count - begin) % kLanes;
     // The last vector may overlap the one before. It is folded first, since dst may be a source.
@@ -118,12 +118,12 @@ template <Op op, class From, class To = From>
 constexpr Fold* kFold = Loop<Elementwise<op, From, To>>::run;
 
 template <class T>
-void complex_sum(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, Gaps gaps) {
+void complex_sum(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
   kFold<Op::sum, Plain<T>>(dst, srcs, sources, 2 * count, divisor, streaming, gaps);
 }
 
 template <class T>
-void complex_prod(char* dst, const char* const* srcs, int sources, int64_t count, int, bool, Gaps) {
+void complex_prod(char* dst, const char* const* srcs, int sources, int64_t count, int, bool, const Gaps&) {
   struct Complex {
     T re, im;
   };

@@ -9,15 +9,16 @@
 namespace distcomm {
 
 // Bytes from the end of a dense piece to the start of the one that is handled next. Prefetching follows them, which
-// matters for many small tensors.
+// matters for many small tensors. It is passed by reference: a copy would wait for the last piece's stores.
 struct Gaps {
   int64_t src = 0, dst = 0;
   int source = 0;  // the one of a fold's that has the gap
+  int64_t wanted = 0;  // if not 0, a streaming move fetches the bytes this far from dst, while its stores drain
 };
 
 // dst[i] = (srcs[0][i] op srcs[1][i] op ...) / divisor, left to right, rounded once. dst may be one of srcs.
 // With one source this is a cast.
-using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, Gaps gaps);
+using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps);
 using FindFold = Fold*(Op op, Number from, Number to);
 
 // Adds to row i of `totals` the dense row at src + offsets[i] + c * copies.src, for each copy c in order, in the type
@@ -29,7 +30,7 @@ using AddCopies = void(char* totals, const char* src, const int64_t* offsets, in
                        int subtotals);
 using FindAddCopies = AddCopies*(Number from);
 
-using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming, Gaps gaps);
+using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming, const Gaps& gaps);
 
 // Copies outer.extent x inner.extent rows of `bytes` each.
 using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming);

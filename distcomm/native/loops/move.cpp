@@ -34,6 +34,7 @@ ALWAYS_INLINE int64_t move_lines(char* dst, const char* src, int64_t at, int64_t
     for (; at + kLine <= stop; at += kLine) {
       prefetch(src, at + ahead + crossed.src);
       if (!kStreaming) prefetch(dst, at + ahead + crossed.dst);
+      if (kStreaming && gaps.wanted) prefetch(dst, at + gaps.wanted);
       move_line<kStreaming>(dst + at, src + at);
     }
   };
@@ -55,7 +56,7 @@ ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
 
 }  // namespace
 
-void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming, Gaps gaps) {
+void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming, const Gaps& gaps) {
   const int64_t aligned = -(uintptr_t)dst % kVectorBytes;
   if (streaming && bytes >= kVectorBytes) {
     stream_edge(dst, src, aligned);
