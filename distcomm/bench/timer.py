@@ -1,6 +1,7 @@
 """Checks a case's contenders, then times them in turn."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -85,8 +86,8 @@ def measure(case: Case, team: Team, effort: Effort, finished: Callable[[Call], C
         taken = min((len(timing.samples) for timing, _ in running), default=MOST_SAMPLES)
         if taken >= MOST_SAMPLES or (taken >= least_samples and spent >= effort.seconds):
             break
-        # Each round starts one contender later, so that none always runs first.
-        order = running[turn % len(running) :] + running[: turn % len(running)]
+        # A call's time depends on what the one before left in the cache, so none always follows the same one.
+        order = random.Random(turn).sample(running, len(running))
         mine = [_sample(call, timing.calls_per_sample, team) for timing, call in order]
         for (timing, _), *by_rank in zip(order, *team.all_gather_object(mine), strict=True):
             timing.record(max(by_rank))

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from itertools import pairwise, permutations
 
 import ml_dtypes
 import numpy as np
@@ -92,9 +93,9 @@ def clock(monkeypatch):
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 
-def run(contenders, out, team=None, **options):
+def run(contenders, out, team=None, effort=None, **options):
     case = Case(contenders, [out], lambda results: np.array_equal(results[0], [1, 2, 3]), 1000, **options)
-    return Result.of("suite", "name", case, *measure(case, team or Alone(), Effort(5, 0), lambda call: call))
+    return Result.of("suite", "name", case, *measure(case, team or Alone(), effort or Effort(5, 0), lambda call: call))
 
 
 def writer(name, out, clock, seconds, values=(1, 2, 3), log=None):
@@ -137,10 +138,13 @@ def test_a_wrong_distcomm_has_no_time_and_no_speedup(clock):
     assert (row.seconds, row.speedup, row.problems) == (None, None, ["distcomm: rank 0: wrong result"])
 
 
-def test_contenders_take_turns(clock):
+def test_contenders_take_turns_and_each_follows_every_other(clock):
     out, log = np.zeros(3), []
-    run([writer(name, out, clock, 1, log=log) for name in "abc"], out)
-    assert "".join(log) == "aabbcc" + "abc" + "bca" + "cab" + "abc" + "bca"
+    run([writer(name, out, clock, 1, log=log) for name in "abc"], out, effort=Effort(20, 0))
+    assert "".join(log[:6]) == "aabbcc"
+    rounds = [log[at : at + 3] for at in range(6, len(log), 3)]
+    assert [sorted(names) for names in rounds] == [["a", "b", "c"]] * 20
+    assert {pair for names in rounds for pair in pairwise(names)} == set(permutations("abc", 2))
 
 
 def test_short_calls_are_repeated_within_a_sample(clock):
