@@ -9,9 +9,9 @@
 namespace distcomm {
 
 struct MpiApi {
-  uintptr_t isend, irecv, test, iprobe, cancel, request_free;  // addresses of the functions
-  uintptr_t comm, byte;                                        // handles
-  bool pointer_handles;                                        // as in Open MPI; MPICH's are ints
+  uintptr_t isend, issend, irecv, test, iprobe, cancel, request_free;  // addresses of the functions
+  uintptr_t comm, byte;                                                // handles
+  bool pointer_handles;                                                // as in Open MPI; MPICH's are ints
 };
 
 struct MpiFailure : std::runtime_error {
@@ -30,8 +30,9 @@ class Messages {
  public:
   explicit Messages(const MpiApi& api) : api_(api) {}
 
+  // A synchronous send waits for its receive, and so needs no buffers. UCX would copy megabytes through its own.
   void send(const char* data, int bytes, int peer, int tag, Request& request) const {
-    start(api_.isend, const_cast<char*>(data), bytes, peer, tag, request);
+    start(bytes >= kWorthAHandshake ? api_.issend : api_.isend, const_cast<char*>(data), bytes, peer, tag, request);
   }
   void receive(char* data, int bytes, int peer, int tag, Request& request) const {
     start(api_.irecv, data, bytes, peer, tag, request);
@@ -63,6 +64,8 @@ class Messages {
   }
 
  private:
+  static constexpr int kWorthAHandshake = 256 << 10;  // bytes
+
   struct Status {
     int64_t room[16];  // more than any MPI's
   };

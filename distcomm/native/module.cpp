@@ -222,8 +222,9 @@ NB_MODULE(_native, m) {
             {field<int>(layout, "rank"), field<int>(layout, "mate"), field<int>(layout, "mates"),
              field<std::vector<int>>(layout, "leaders"), field<int>(layout, "island"), field<uintptr_t>(layout, "shared"),
              field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<bool>(layout, "crowded")},
-            {address("isend"), address("irecv"), address("test"), address("iprobe"), address("cancel"),
-             address("request_free"), address("comm"), address("byte"), field<bool>(api, "pointer_handles")},
+            {address("isend"), address("issend"), address("irecv"), address("test"), address("iprobe"),
+             address("cancel"), address("request_free"), address("comm"), address("byte"),
+             field<bool>(api, "pointer_handles")},
             [watch](uint64_t number, double seconds) {
               nb::gil_scoped_acquire held;
               watch(number, seconds);

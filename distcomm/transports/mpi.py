@@ -46,6 +46,7 @@ class MpiApi(NamedTuple):
     """What native/messages.h calls MPI through."""
 
     isend: int
+    issend: int
     irecv: int
     test: int
     iprobe: int
@@ -79,7 +80,7 @@ class Channel:
         self.unfinished: list[Any] = []  # requests that were given up on: MPI may still use their buffers
 
     def api(self) -> MpiApi:
-        names = ("Isend", "Irecv", "Test", "Iprobe", "Cancel", "Request_free")
+        names = ("Isend", "Issend", "Irecv", "Test", "Iprobe", "Cancel", "Request_free")
         functions = [ctypes.cast(getattr(library(), f"MPI_{name}"), ctypes.c_void_p).value or 0 for name in names]
         pointer_handles = self.mpi._sizeof(self.mpi.Comm) == ctypes.sizeof(ctypes.c_void_p)
         return MpiApi(*functions, self.comm.handle, self.mpi.BYTE.handle, pointer_handles)  # type: ignore[call-arg, arg-type]
