@@ -34,7 +34,7 @@ function(add_loops name)
 endfunction()
 add_loops(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-  add_loops(avx2 -mavx2 -mf16c)
+  add_loops(avx2 -mavx2 -mf16c -mprfchw)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION distcomm)

@@ -7,11 +7,13 @@
 #include <immintrin.h>
 #endif
 
+#include "processor.h"
+
 namespace distcomm {
 
 void CacheDistance::sample([[maybe_unused]] const std::atomic<uint64_t>& line) {
 #ifdef __x86_64__
-  if (!__builtin_cpu_is("amd")) return;
+  if (!is_amd()) return;
   constexpr std::chrono::nanoseconds kFar(65);  // a shared cache takes about 20; another chiplet's, or memory, over 100
   auto now = std::chrono::steady_clock::now;
   const auto first = now(), start = now();  // their difference is the clock's own time

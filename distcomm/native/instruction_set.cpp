@@ -6,6 +6,8 @@
 #include <immintrin.h>
 #endif
 
+#include "processor.h"
+
 namespace distcomm {
 
 #define DECLARE_LOOPS(set)                                                                                   \
@@ -65,8 +67,8 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
 }
 
-// Most of a typical last-level cache.
-bool worth_streaming(int64_t bytes) { return bytes > (26 << 20); }
+// Most of a typical last-level cache. A Skylake server's core streams at half the rate of its prefetched stores.
+bool worth_streaming(int64_t bytes) { return bytes > (26 << 20) && !is_skylake_server(); }
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {
   if (control_ & kUnusualModes) write_control(control_ & ~kUnusualModes);

@@ -86,7 +86,7 @@ struct Loop {
     Gaps crossed;
     for (int64_t stop = end - ahead; i < end; stop = end, crossed = gaps)
       for (; i < stop; i += kLanes) {
-        if (!streaming) prefetch(dst, (i + ahead) * kOutSize + crossed.dst);
+        if (!streaming) prefetch_to_write(dst, (i + ahead) * kOutSize + crossed.dst);
         auto read = [&](int s) {
           prefetch(srcs[s], (i + ahead) * kInSize + (s == crossed.source ? crossed.src : 0));
           return load<In>(srcs[s] + i * kInSize);

@@ -1,4 +1,5 @@
 // The copy engine's inner loops for dense bytes and for rows of them.
+#include "../processor.h"
 #include "loops.h"
 #include "vectors.h"
 
@@ -8,14 +9,9 @@ namespace {
 
 using Bytes = Vector<char, kVectorBytes>;
 
-// glibc copies with `rep movsb`, which AMD's processors run up to 20 times slower at some distances between the two.
-ALWAYS_INLINE bool memcpy_is_quick() {
-#ifdef __x86_64__
-  return !__builtin_cpu_is("amd");
-#else
-  return true;
-#endif
-}
+// glibc copies with `rep movsb`. AMD's processors run that up to 20 times slower at some distances between the two,
+// and Skylake servers keep too few lines in flight without prefetches.
+ALWAYS_INLINE bool memcpy_is_quick() { return !is_amd() && !is_skylake_server(); }
 
 template <bool kStreaming>
 ALWAYS_INLINE void move_line(char* dst, const char* src) {
@@ -33,7 +29,7 @@ ALWAYS_INLINE int64_t move_lines(char* dst, const char* src, int64_t at, int64_t
   auto move_until = [&](int64_t stop, Gaps crossed) {
     for (; at + kLine <= stop; at += kLine) {
       prefetch(src, at + ahead + crossed.src);
-      if (!kStreaming) prefetch(dst, at + ahead + crossed.dst);
+      if (!kStreaming) prefetch_to_write(dst, at + ahead + crossed.dst);
       if (kStreaming && gaps.wanted) prefetch(dst, at + gaps.wanted);
       move_line<kStreaming>(dst + at, src + at);
     }

@@ -1,0 +1,17 @@
+// The families of processors on which memory is best moved differently.
+#pragma once
+
+namespace distcomm {
+
+// Static, so that the linker cannot keep a copy that was compiled for AVX2.
+#ifdef __x86_64__
+static inline bool is_amd() { return __builtin_cpu_is("amd"); }
+static inline bool is_skylake_server() {
+  return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") || __builtin_cpu_is("cooperlake");
+}
+#else
+static inline bool is_amd() { return false; }
+static inline bool is_skylake_server() { return false; }
+#endif
+
+}  // namespace distcomm
