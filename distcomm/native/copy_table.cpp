@@ -12,6 +12,12 @@ namespace {
 constexpr Dim kOnce{1, 0, 0};
 constexpr int64_t kBandBlock = 32 << 10;  // bytes of the shared tensor that a band fills before it moves on
 constexpr int64_t kLongRow = 2048;        // rows this long use whole cache lines without a band's help
+constexpr int64_t kWidePitch = 256;
+
+// Into the second-level cache. Prefetching never faults, so the bytes may lie past the tensor's end.
+void fetch(const char* base, int64_t offset, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)((uintptr_t)base + offset + at), 0, 2);
+}
 
 bool is_word(int64_t bytes) { return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8; }
 
@@ -168,7 +174,8 @@ void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
   for (size_t at = 0; at < boxes_.size(); at += boxes_[at].band) {
     const Box& box = boxes_[at];
     if (box.band > 1) {
-      if (!weave_band(&box, addresses, wire, streaming)) copy_band(&box, addresses, wire);
+      if (!weave_band(&box, addresses, wire, streaming) && !copy_band_by_rows(&box, addresses, wire))
+        copy_band(&box, addresses, wire);
     } else if (char* dst = locate(addresses, wire, box.dst, box.dst_offset)) {
       const char* src = locate(addresses, wire, box.src, box.src_offset);
       const Box& next = boxes_[std::min(at + 1, boxes_.size() - 1)];
@@ -213,15 +220,33 @@ void CopyTable::copy_pieces(Addresses addresses, bool streaming) const {
 void CopyTable::copy_band(const Box* band, Addresses addresses, char* wire) const {
   Dim outer = dims_[band->first_dim], dims[kMaxDims];
   int64_t step = std::max<int64_t>(64, kBandBlock / std::abs(band->shares_dst ? outer.dst : outer.src));
+  // The hardware does not follow stores this far apart, so each box fetches its share of the next block.
+  const bool fetches = band->shares_dst && outer.dst > kWidePitch && 2 * band->band * band->row > outer.dst;
+  const int64_t share = fetches ? step * outer.dst / band->band : 0;
   for (int64_t at = 0; at < outer.extent; at += step)
     for (const Box* box = band; box < band + band->band; ++box) {
       char* dst = locate(addresses, wire, box->dst, box->dst_offset);
       if (!dst) continue;
+      if (fetches && at + step < outer.extent)
+        fetch(dst, band->dst_offset - box->dst_offset + (at + step) * outer.dst + (box - band) * share, share);
       std::copy_n(dims_.data() + box->first_dim, box->ndim, dims);
       dims[0].extent = std::min(step, outer.extent - at);
       copy_simple(dst + at * dims[0].dst, locate(addresses, wire, box->src, box->src_offset) + at * dims[0].src,
                   box->from, box->to, box->row, dims, box->ndim, false);
     }
+}
+
+// Handles a band in which every box gives at least a cache line to each row of the tensor that they fill.
+bool CopyTable::copy_band_by_rows(const Box* band, Addresses addresses, char* wire) const {
+  auto has_long_rows = [](const Box& box) { return box.ndim == 1 && box.row >= 64 && box.from == box.to; };
+  if (!band->shares_dst || !std::all_of(band, band + band->band, has_long_rows)) return false;
+  thread_local std::vector<Columns> columns;
+  columns.clear();
+  for (const Box* box = band; box < band + band->band; ++box)
+    if (char* dst = locate(addresses, wire, box->dst, box->dst_offset))
+      columns.push_back({dst, locate(addresses, wire, box->src, box->src_offset), box->row, dims_[box->first_dim].src});
+  loops.move_columns(columns.data(), columns.size(), dims_[band->first_dim].extent, dims_[band->first_dim].dst);
+  return true;
 }
 
 // Handles a band in which every box is a dense strand that gives one word to each row of the shared tensor.

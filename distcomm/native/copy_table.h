@@ -37,6 +37,7 @@ class CopyTable {
   void join_band(Box& box);
   void copy_pieces(Addresses addresses, bool streaming) const;
   void copy_band(const Box* band, Addresses addresses, char* wire) const;
+  bool copy_band_by_rows(const Box* band, Addresses addresses, char* wire) const;
   bool weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
 
   std::vector<Box> boxes_;

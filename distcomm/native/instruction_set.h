@@ -14,6 +14,7 @@ struct Loops {
   FindAddCopies* find_add_copies;
   MoveBytes* move_bytes;
   MoveRows* move_rows;
+  MoveColumns* move_columns;
   MovePieces* move_pieces;
   Weave* weave;
   Unweave* unweave;

@@ -45,6 +45,12 @@ def test_short_rows(device_kind, dtype, width):
     check_kernel(device_kind, "stack", [x, x[::-1], x], 1, layouts=DENSE)
 
 
+@pytest.mark.parametrize("widths", [(64, 65, 127, 128, 129, 2047), (64, 63, 200), (64, 2048, 70, 90), (24,) * 40])
+def test_columns_around_a_cache_line_wide(device_kind, widths):
+    columns = [random_bits((131, width), "uint8", seed) for seed, width in enumerate(widths)]
+    check_kernel(device_kind, "concat", columns, 1)
+
+
 def test_every_run_length_at_every_alignment(device_kind):
     x = [random_bits((length,), "uint8", length) for length in (*range(300), 4095, 4097, 16383, 16385, 70001)]
     check_kernel(device_kind, "concat_by_numel", x, layouts=DENSE)

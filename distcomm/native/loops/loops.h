@@ -46,6 +46,14 @@ struct DensePieces {
 // May also write where the pieces of runs that are not given belong.
 using MovePieces = void(const DensePieces* runs, int64_t count, bool streaming);
 
+// Rows of at least 64 bytes, which lie `src_pitch` apart and fill some columns of a wider tensor.
+struct Columns {
+  char* dst;
+  const char* src;
+  int64_t bytes, src_pitch;
+};
+using MoveColumns = void(const Columns* all, int64_t count, int64_t rows, int64_t dst_pitch);
+
 // Element i of dense strand j goes to, or comes from, woven + i * pitch + j * size. The size is 1, 2, 4 or 8.
 constexpr int kMaxStrands = 64;
 using Weave = void(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming);

@@ -147,6 +147,23 @@ void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, 
     move_short_rows(dst, src, bytes, outer, inner);
 }
 
+// Row by row, so that the wide tensor is written in order.
+void move_columns(const Columns* all, int64_t count, int64_t rows, int64_t dst_pitch) {
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t index = 0; index < count; ++index) {
+      const Columns columns = all[index];
+      char* dst = columns.dst + row * dst_pitch;
+      const char* src = columns.src + row * columns.src_pitch;
+      auto move = [&](int64_t at) {
+        prefetch(src, at + 2 * columns.src_pitch);
+        prefetch_to_write(dst, at + kAhead);
+        move_line<false>(dst + at, src + at);
+      };
+      for (int64_t at = 0; at < columns.bytes - kLine; at += kLine) move(at);
+      move(columns.bytes - kLine);
+    }
+}
+
 // Takes piece i of every run before piece i + 1, so that each tensor is filled in order. A short piece may then be
 // copied with what follows it, which later pieces overwrite: a fixed length spares a mispredicted branch.
 void move_pieces(const DensePieces* runs, int64_t count, bool streaming) {
