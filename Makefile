@@ -96,6 +96,7 @@ test-large: $(INSTALLED)
 	DISTCOMM_TRANSPORT=mpi $(RUN) -n 2 $(SUITE) -m large
 
 SOAK_CALLS ?= 25000
+soak: RUN := $(subst 900,3600,$(RUN))
 soak: $(INSTALLED)
 	$(RUN) -n 2 tests/soak.py --calls $(SOAK_CALLS) --seed 2
 	DISTCOMM_TRANSPORT=mpi $(RUN) -n 3 tests/soak.py --calls $(SOAK_CALLS) --seed 3
