@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from distcomm.launcher.hosts import place
 from distcomm.launcher.library import Family, find_library, find_mpiexec
-from distcomm.launcher.rank import FAILURE_FILE
+from distcomm.launcher.rank import FAILURE_FILE, SEVERAL_HOSTS
 
 _RANK_SCRIPT = Path(__file__).with_name("rank.py")
 _GRACE_SECONDS = 3  # for each of two signals, which keeps a Ctrl-C under ten seconds
@@ -50,11 +50,12 @@ def launch(
     command = [find_mpiexec(), "-n", str(ranks), *_options(placement, tag_output, forwarded)]
     # mpiexec acts on words such as ":" and "--mca" wherever they stand, and drops empty ones.
     command += [sys.executable, str(_RANK_SCRIPT), *("+" + quote(os.fsencode(word)) for word in arguments)]
-    if hosts is None:
+    if hosts is None and find_library().family is Family.MPICH:
         return _supervise(command, {**environment, **env}, timeout, None)
     with tempfile.TemporaryDirectory(prefix="distcomm-") as folder:
         failed = Path(folder, "failed")
-        return _supervise(command, {**environment, **env, FAILURE_FILE: str(failed)}, timeout, failed)
+        reporting = {FAILURE_FILE: str(failed), SEVERAL_HOSTS: "" if hosts is None else "1"}
+        return _supervise(command, {**environment, **env, **reporting}, timeout, failed)
 
 
 def _options(placement: str, tag_output: bool, forwarded: list[str]) -> list[str]:
@@ -79,24 +80,32 @@ def _supervise(command: list[str], environment: dict[str, str], timeout: float |
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
     )
     try:
-        code = _wait_for_hosts(mpiexec, timeout, failed) if failed else mpiexec.wait(timeout)
+        code = _wait_until_failure(mpiexec, timeout, failed) if failed else mpiexec.wait(timeout)
     except BaseException as error:
         _end(mpiexec, signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
         raise
     return code if code >= 0 else 128 - code
 
 
-def _wait_for_hosts(mpiexec: subprocess.Popen[bytes], timeout: float | None, failed: Path) -> int:
-    """Once a rank has raised, do not wait long: Open MPI's launcher waits on for a host that it cannot reach."""
+def _wait_until_failure(mpiexec: subprocess.Popen[bytes], timeout: float | None, failed: Path) -> int:
+    """Once a rank has failed, do not wait long.
+
+    Open MPI's launcher waits on for a host that it cannot reach, and can hang or crash while it ends a rank that is
+    still connecting to it.
+    """
     start = time.monotonic()
-    while mpiexec.poll() is None and not failed.exists():
+    while not failed.exists():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            mpiexec.wait(0.1)
+            break
         if timeout is not None and time.monotonic() - start > timeout:
             raise subprocess.TimeoutExpired(mpiexec.args, timeout)
-        time.sleep(0.1)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        return mpiexec.wait(_GRACE_SECONDS)
-    _end(mpiexec, signal.SIGTERM)
-    return 1
+    try:
+        code = mpiexec.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        _end(mpiexec, signal.SIGTERM)
+        code = 1
+    return int(failed.read_text() or code) if failed.exists() else code
 
 
 def _in_background() -> bool:

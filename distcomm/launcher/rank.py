@@ -10,7 +10,8 @@ import runpy
 import sys
 from urllib.parse import unquote_to_bytes
 
-FAILURE_FILE = "_DISTCOMM_FAILURE_FILE"  # names a file by which a rank tells the launching process that it has raised
+FAILURE_FILE = "_DISTCOMM_FAILURE_FILE"  # names a file by which a rank tells the launching process that it has failed
+SEVERAL_HOSTS = "_DISTCOMM_SEVERAL_HOSTS"
 
 
 def share_cores() -> None:
@@ -44,10 +45,34 @@ def end_job(exit_code: int) -> None:
         atexit.register(os.write, int(os.environ["PMI_FD"]), b"cmd=abort exitcode=%d\n" % exit_code)
 
 
+class FailureReport:
+    """Lets the launching process end a job whose mpiexec has got stuck."""
+
+    def __init__(self) -> None:
+        self._path, self._pid = os.environ.pop(FAILURE_FILE, ""), os.getpid()
+        self._several_hosts = bool(os.environ.pop(SEVERAL_HOSTS, ""))
+        self._early_code = 0
+        atexit.register(self._at_exit)  # first, so that it runs after the program's own handlers
+
+    def failed(self, exit_code: int) -> None:
+        if "mpi4py.MPI" not in sys.modules:
+            self._early_code = exit_code % 256
+        elif self._several_hosts:
+            self._write("")  # now: an abort over a cut link may never return
+
+    def _at_exit(self) -> None:
+        if self._early_code:
+            self._write(str(self._early_code))
+
+    def _write(self, text: str) -> None:
+        if self._path and os.getpid() == self._pid:  # not in a forked child
+            with contextlib.suppress(OSError), open(self._path, "w") as file:  # only the launching host has the folder
+                file.write(text)
+
+
 if __name__ == "__main__":
     share_cores()
-    failure_file = os.environ.pop(FAILURE_FILE, "")
-    rank_pid = os.getpid()
+    report = FailureReport()
     # Whole lines, at once: blocks would be lost in an abort, and single words would mix with other ranks' words.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
@@ -57,11 +82,11 @@ if __name__ == "__main__":
     except SystemExit as request:
         # Once MPI runs, an exit is orderly: the other ranks may have a report to finish.
         if request.code and "mpi4py.MPI" not in sys.modules:
-            end_job(request.code if isinstance(request.code, int) else 1)
+            code = request.code if isinstance(request.code, int) else 1
+            end_job(code)
+            report.failed(code)
         raise
     except Exception:
         end_job(1)
-        if failure_file and os.getpid() == rank_pid:  # not in a forked child
-            with contextlib.suppress(OSError):  # the folder is only on the launching host
-                os.close(os.open(failure_file, os.O_CREAT))
+        report.failed(1)
         raise

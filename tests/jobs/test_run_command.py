@@ -9,6 +9,8 @@ import pytest
 from support.commands import output_of, run_command, write
 from support.jobs import Job
 
+from distcomm.launcher.library import Family, find_library
+
 REPORT = """
 import json, os, sys
 from distcomm.launcher import load_mpi
@@ -43,6 +45,19 @@ from mpi4py import MPI
 fail_if("during")
 MPI.COMM_WORLD.Barrier()
 fail_if("after")
+"""
+
+# The handler takes longer than the launcher is given once a rank has failed.
+FAIL_WITH_THE_LAUNCHER = """
+import atexit, os, signal, sys, time
+
+@atexit.register
+def save():
+    time.sleep(4)
+    open("saved", "w").close()
+    os.kill(os.getppid(), signal.SIGSTOP)
+
+{failure}
 """
 
 AWKWARD = [":", "-n", "4", "", "--", "-m", "--hosts", "--mca", "a b", "'\"$HOME; `id`\n", "%41", "+", "é", "\udcff"]
@@ -90,10 +105,16 @@ def test_one_rank_gets_every_core_with_no_mpiexec_on_path(tmp_path):
 def test_one_ranks_failure_ends_the_job_with_its_exit_code(moment, how, code, tmp_path):
     script = write(tmp_path / "fail.py", FAIL_ON_RANK_1)
     done = run_command("distcomm", "run", "-n", 2, script, moment, how)
-    # Open MPI's launcher now and then crashes while it ends a rank that is still connecting to it.
-    launcher_crashed = moment == "before" and "prterun" in done.stdout and done.returncode in (134, 139)
-    assert done.returncode == code or launcher_crashed, done.stdout
+    assert done.returncode == code, done.stdout
     assert ("ZeroDivisionError" in done.stdout) == (how == "raise")
+
+
+@pytest.mark.skipif(find_library().family is Family.MPICH, reason="only Open MPI's launcher gets stuck so")
+@pytest.mark.parametrize(("failure", "code"), [("sys.exit(5)", 5), ("1 / 0", 1)])
+def test_an_early_failure_outlasts_a_launcher_that_hangs(failure, code, tmp_path):
+    script = write(tmp_path / "fail.py", FAIL_WITH_THE_LAUNCHER.format(failure=failure))
+    assert run_command("distcomm", "run", "-n", 1, script, folder=tmp_path, timeout=60).returncode == code
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
