@@ -164,6 +164,8 @@ class Exchange::Pass {
     const int in_shift = __builtin_ctz(reads.size()), out_shift = __builtin_ctz(writes.size());
     std::vector<const char*>& sources = workspace_.sources;
     const bool far = long_chunks_ && step.shared && step.remote.empty() && wire_.mates_are_far();
+    const bool echoes = !folds && !far && !streaming_;
+    const int claimed = claimed_source(step);
     Stream::Cursor from, to;
     if (input >= 0) from = cursor(batch.inputs[step.lane], chunk, step.reads);
     if (keep) to = cursor(batch.outputs[step.lane], chunk, step.writes);
@@ -173,12 +175,13 @@ class Exchange::Pass {
       if (input >= 0) count = std::min(count, from.available() >> in_shift);
       if (keep) count = std::min(count, to.available() >> out_shift);
       char* target = keep ? to.dense() : nullptr;
-      char* result = far && keep ? nullptr : slot ? slot : target;  // what is streamed is not read back
       char* own = input >= 0 ? from.dense() : nullptr;
+      char* echo = echoes && target && (input < 0 || (own && own != target)) ? slot : nullptr;
+      char* result = far && keep ? nullptr : slot && !echo ? slot : target;  // what is streamed is not read back
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
 
-      Gaps gaps{0, 0, input, wanted};
+      Gaps gaps{0, 0, input, wanted, claimed};
       if (input >= 0) {
         const bool dense = own;
         if (!dense) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
@@ -194,12 +197,14 @@ class Exchange::Pass {
       const bool streaming = slot ? far && result == slot : streaming_ && result == target;
       if (folds)
         fold(result, sources.data(), sources.size(), count, divisor, streaming, gaps);
+      else if (echo)
+        loops.move_twice(result, echo, sources[0], count << out_shift, gaps);
       else if (!result)
         result = const_cast<char*>(sources[0]);
       else if (result != sources[0])
         loops.move_bytes(result, sources[0], count << out_shift, streaming, gaps);
 
-      if (slot && result != slot) loops.move_bytes(slot, result, count << out_shift, true, gaps);
+      if (slot && !echo && result != slot) loops.move_bytes(slot, result, count << out_shift, true, gaps);
       if (keep && !target)
         kept.transfer(result, count << out_shift, streaming_);
       else if (keep && target != result)
@@ -207,6 +212,14 @@ class Exchange::Pass {
       if (slot) slot += count << out_shift;
       for (const char*& source : sources) source += count << in_shift;
     }
+  }
+
+  // The source that lies in the bank which this rank writes next, or -1.
+  int claimed_source(const Step& step) const {
+    if (wire_.trades_banks() && !wire_.mates_are_far())
+      for (size_t at = 0; at < step.sources.size(); ++at)
+        if (step.sources[at].mate >= 0) return at;
+    return -1;
   }
 
   static char* bounce(std::vector<char>& buffer) {

@@ -10,17 +10,19 @@
 
 namespace distcomm {
 
-#define DECLARE_LOOPS(set)                                                                                                 \
-  namespace set {                                                                                                          \
-  FindFold find_fold;                                                                                                      \
-  FindAddCopies find_add_copies;                                                                                           \
-  MoveBytes move_bytes;                                                                                                    \
-  MoveRows move_rows;                                                                                                      \
-  MoveColumns move_columns;                                                                                                \
-  MovePieces move_pieces;                                                                                                  \
-  Weave weave;                                                                                                             \
-  Unweave unweave;                                                                                                         \
-  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move_rows, move_columns, move_pieces, weave, unweave}; \
+#define DECLARE_LOOPS(set)                                                      \
+  namespace set {                                                               \
+  FindFold find_fold;                                                           \
+  FindAddCopies find_add_copies;                                                \
+  MoveBytes move_bytes;                                                         \
+  MoveTwice move_twice;                                                         \
+  MoveRows move_rows;                                                           \
+  MoveColumns move_columns;                                                     \
+  MovePieces move_pieces;                                                       \
+  Weave weave;                                                                  \
+  Unweave unweave;                                                              \
+  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move_twice, \
+                      move_rows, move_columns, move_pieces, weave, unweave};    \
   }
 
 DECLARE_LOOPS(portable)

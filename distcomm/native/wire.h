@@ -3,6 +3,9 @@
 // Time advances in ticks, which the ranks of an island count alike. During tick t a rank writes its own bank t % 3 and
 // reads its mates' banks (t - 1) % 3. It publishes t as soon as its writes are done. So a mate that has published t - 1
 // has finished all of t - 2, the last tick that read the bank about to be written: one counter a rank is enough.
+//
+// Two ranks that are alone trade their banks instead: each writes the bank that it read in the tick before, whose lines
+// its cache already owns. So a line crosses between the cores once for each use, not twice.
 #pragma once
 
 #include <atomic>
@@ -54,7 +57,11 @@ class Wire {
   bool mates_are_far() const { return distance_.far(); }
 
   uint64_t tick() const { return tick_; }
-  char* bank(int mate, uint64_t tick) const { return region(mate) + kControlBytes + tick % kBanks * layout_.bank_bytes; }
+  bool trades_banks() const { return layout_.mates == 2 && one_island(); }
+  char* bank(int mate, uint64_t tick) const {
+    if (trades_banks()) return region((mate + tick / 2) % 2) + kControlBytes + tick % 2 * layout_.bank_bytes;
+    return region(mate) + kControlBytes + tick % kBanks * layout_.bank_bytes;
+  }
   char* own_bank(uint64_t tick) const { return bank(layout_.mate, tick); }
   char* inbox(uint64_t tick) const { return (char*)layout_.inbox + tick % 2 * layout_.bank_bytes; }
 

@@ -10,7 +10,7 @@ from distcomm.transports.mpi import Channel
 
 # Bytes that a rank sends in one tick. Within a host they must stay in its second-level cache; where ranks outnumber
 # cores, and over MPI, each tick has a fixed cost that larger ones spread.
-_CACHED_TICK = 256 << 10
+_CACHED_TICK = 128 << 10
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
 _MESSAGE = 512 << 10
@@ -65,7 +65,7 @@ class HostTransport:
         if len(self.topology.islands) > 1:
             room = min(room, _MESSAGE)
         elif not self.crowded:
-            room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
+            room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 2))
         return room // 256 * 256
 
     def release(self) -> None:

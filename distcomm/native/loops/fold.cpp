@@ -65,6 +65,8 @@ struct Loop {
   using In = typename Kernel::In;
   using Out = decltype(Kernel::fold((In(*)(int)) nullptr, 0, 0));
   static constexpr int kLanes = Kernel::kLanes, kInSize = sizeof(In) / kLanes, kOutSize = sizeof(Out) / kLanes;
+  static constexpr int kStep = kLine / (kInSize > kOutSize ? kInSize : kOutSize);  // elements in a line of the wider side
+  static_assert(kStep % kLanes == 0);
 
   __attribute__((noinline)) static void partial(char* dst, const char* const* srcs, int sources, int64_t begin,
                                                 int64_t end, int divisor) {
@@ -80,37 +82,57 @@ struct Loop {
     }
   }
 
-  static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t i, int64_t end, int divisor,
-                                  bool streaming, Gaps gaps) {
-    const int64_t ahead = kAhead / kInSize;
+  static ALWAYS_INLINE Out vector_at(int64_t i, const char* const* srcs, int sources, int divisor) {
+    return Kernel::fold([&](int s) { return load<In>(srcs[s] + i * kInSize); }, sources, divisor);
+  }
+
+  // Folds whole lines from `i` on, and returns where they end.
+  template <bool kStreaming>
+  static ALWAYS_INLINE int64_t lines(char* dst, const char* const* srcs, int sources, int64_t i, int64_t count,
+                                     int divisor, Gaps gaps) {
+    constexpr int64_t ahead = kAhead / kInSize;
     Gaps crossed;
-    for (int64_t stop = end - ahead; i < end; stop = end, crossed = gaps)
-      for (; i < stop; i += kLanes) {
-        if (!streaming) prefetch_to_write(dst, (i + ahead) * kOutSize + crossed.dst);
-        auto read = [&](int s) {
-          prefetch(srcs[s], (i + ahead) * kInSize + (s == crossed.source ? crossed.src : 0));
-          return load<In>(srcs[s] + i * kInSize);
-        };
-        Out result = Kernel::fold(read, sources, divisor);
-        streaming ? stream(dst + i * kOutSize, result) : store(dst + i * kOutSize, result);
+    for (int64_t stop = count - ahead; i + kStep <= count; stop = count, crossed = gaps)
+      for (; i + kStep <= stop; i += kStep) {
+        if (!kStreaming) prefetch_to_write(dst, (i + ahead) * kOutSize + crossed.dst);
+        for (int s = 0; s < sources; ++s) {
+          const int64_t at = (i + ahead) * kInSize + (s == gaps.source ? crossed.src : 0);
+          s == gaps.claimed ? prefetch_to_write(srcs[s], at) : prefetch(srcs[s], at);
+        }
+        for (int part = 0; part < kStep; part += kLanes) {
+          const Out result = vector_at(i + part, srcs, sources, divisor);
+          kStreaming ? stream(dst + (i + part) * kOutSize, result) : store(dst + (i + part) * kOutSize, result);
+        }
       }
+    return i;
+  }
+
+  static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t count, int divisor,
+                                  bool streaming, const Gaps& gaps) {
+    if (streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0) {
+      const int64_t begin = bytes_to_line(dst) / kOutSize;
+      partial(dst, srcs, sources, 0, begin, divisor);
+      return partial(dst, srcs, sources, lines<true>(dst, srcs, sources, begin, count, divisor, gaps), count, divisor);
+    }
+    // The first vector and the last line overlap the aligned lines between them. They are folded first and stored last,
+    // since dst may be a source.
+    const Out first = vector_at(0, srcs, sources, divisor);
+    Out last[kStep / kLanes];
+    for (int part = 0; part < kStep; part += kLanes) last[part / kLanes] = vector_at(count - kStep + part, srcs, sources, divisor);
+    lines<false>(dst, srcs, sources, -(uintptr_t)dst % sizeof(Out) / kOutSize, count, divisor, gaps);
+    store(dst, first);
+    for (int part = 0; part < kStep; part += kLanes) store(dst + (count - kStep + part) * kOutSize, last[part / kLanes]);
   }
 
   static void run(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
-    streaming = streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0;
-    int64_t begin = streaming ? bytes_to_line(dst) / kOutSize : 0, end = count - (count - begin) % kLanes;
-    // The last vector may overlap the one before. It is folded first, since dst may be a source.
-    const bool overlaps = !streaming && count >= kLanes;
-    Out last{};
-    if (overlaps) last = Kernel::fold([&](int s) { return load<In>(srcs[s] + (count - kLanes) * kInSize); }, sources, divisor);
-    if (begin) partial(dst, srcs, sources, 0, begin, divisor);
-    if (sources == 2) {
+    if (count < kStep) {
+      partial(dst, srcs, sources, 0, count, divisor);
+    } else if (sources == 2) {
       const char* pair[2] = {srcs[0], srcs[1]};  // a local copy stays in registers
-      whole(dst, pair, 2, begin, end, divisor, streaming, gaps);
+      whole(dst, pair, 2, count, divisor, streaming, gaps);
     } else {
-      whole(dst, srcs, sources, begin, end, divisor, streaming, gaps);
+      whole(dst, srcs, sources, count, divisor, streaming, gaps);
     }
-    overlaps ? store(dst + (count - kLanes) * kOutSize, last) : partial(dst, srcs, sources, end, count, divisor);
   }
 };
 

@@ -14,6 +14,7 @@ struct Gaps {
   int64_t src = 0, dst = 0;
   int source = 0;  // the one of a fold's that has the gap
   int64_t wanted = 0;  // if not 0, a streaming move fetches the bytes this far from dst, while its stores drain
+  int claimed = -1;    // the source that this core will soon overwrite, whose lines are so fetched for writing
 };
 
 // dst[i] = (srcs[0][i] op srcs[1][i] op ...) / divisor, left to right, rounded once. dst may be one of srcs.
@@ -31,6 +32,8 @@ using AddCopies = void(char* totals, const char* src, const int64_t* offsets, in
 using FindAddCopies = AddCopies*(Number from);
 
 using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming, const Gaps& gaps);
+// One pass that waits for both destinations at once is faster than two. `echo` has no gaps.
+using MoveTwice = void(char* dst, char* echo, const char* src, int64_t bytes, const Gaps& gaps);
 
 // Copies outer.extent x inner.extent rows of `bytes` each.
 using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming);

@@ -13,30 +13,52 @@ using Bytes = Vector<char, kVectorBytes>;
 // and Skylake servers keep too few lines in flight without prefetches.
 ALWAYS_INLINE bool memcpy_is_quick() { return !is_amd() && !is_skylake_server(); }
 
-template <bool kStreaming>
-ALWAYS_INLINE void move_line(char* dst, const char* src) {
-  Bytes held[kLine / kVectorBytes];
-  for (int part = 0; part < kLine / kVectorBytes; ++part) held[part] = load<Bytes>(src + part * kVectorBytes);
-  for (int part = 0; part < kLine / kVectorBytes; ++part)
-    kStreaming ? stream(dst + part * kVectorBytes, held[part]) : store(dst + part * kVectorBytes, held[part]);
-}
+struct Line {
+  Bytes parts[kLine / kVectorBytes];
+
+  ALWAYS_INLINE explicit Line(const char* src) {
+    for (int at = 0; at < kLine; at += kVectorBytes) parts[at / kVectorBytes] = load<Bytes>(src + at);
+  }
+  ALWAYS_INLINE void store_to(char* dst) const {
+    for (int at = 0; at < kLine; at += kVectorBytes) store(dst + at, parts[at / kVectorBytes]);
+  }
+  ALWAYS_INLINE void stream_to(char* dst) const {
+    for (int at = 0; at < kLine; at += kVectorBytes) stream(dst + at, parts[at / kVectorBytes]);
+  }
+};
+
+enum Stores { kStreamed, kCached, kEchoed };
 
 // Moves whole lines from `at` on, and returns where they end.
-template <bool kStreaming>
-ALWAYS_INLINE int64_t move_lines(char* dst, const char* src, int64_t at, int64_t bytes, Gaps gaps) {
+template <Stores kStores>
+ALWAYS_INLINE int64_t move_lines(char* dst, char* echo, const char* src, int64_t at, int64_t bytes, Gaps gaps) {
   // Only the next gap is known, so a short piece cannot look further than its own length past one.
-  const int64_t ahead = gaps.src || (gaps.dst && !kStreaming) ? least(bytes, kAhead) : kAhead;
+  const int64_t ahead = gaps.src || (gaps.dst && kStores != kStreamed) ? least(bytes, kAhead) : kAhead;
   auto move_until = [&](int64_t stop, Gaps crossed) {
     for (; at + kLine <= stop; at += kLine) {
-      prefetch(src, at + ahead + crossed.src);
-      if (!kStreaming) prefetch_to_write(dst, at + ahead + crossed.dst);
-      if (kStreaming && gaps.wanted) prefetch(dst, at + gaps.wanted);
-      move_line<kStreaming>(dst + at, src + at);
+      gaps.claimed == 0 ? prefetch_to_write(src, at + ahead + crossed.src) : prefetch(src, at + ahead + crossed.src);
+      if (kStores != kStreamed) prefetch_to_write(dst, at + ahead + crossed.dst);
+      if (kStores == kStreamed && gaps.wanted) prefetch(dst, at + gaps.wanted);
+      if (kStores == kEchoed) prefetch_to_write(echo, at + ahead);
+      const Line line(src + at);
+      kStores == kStreamed ? line.stream_to(dst + at) : line.store_to(dst + at);
+      if (kStores == kEchoed) line.store_to(echo + at);
     }
   };
   move_until(bytes - ahead, {});
   move_until(bytes, gaps);
   return at;
+}
+
+// Moves at least a line. The first vector and the last line overlap the aligned lines between them.
+template <Stores kStores>
+ALWAYS_INLINE void move_cached(char* dst, char* echo, const char* src, int64_t bytes, const Gaps& gaps) {
+  store(dst, load<Bytes>(src));
+  if (kStores == kEchoed) store(echo, load<Bytes>(src));
+  move_lines<kStores>(dst, echo, src, -(uintptr_t)dst % kVectorBytes, bytes, gaps);
+  const Line last(src + bytes - kLine);
+  last.store_to(dst + bytes - kLine);
+  if (kStores == kEchoed) last.store_to(echo + bytes - kLine);
 }
 
 // Streaming these too lets neighbouring pieces complete each other's lines, which are then never fetched.
@@ -53,18 +75,22 @@ ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
 }  // namespace
 
 void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming, const Gaps& gaps) {
-  const int64_t aligned = -(uintptr_t)dst % kVectorBytes;
   if (streaming && bytes >= kVectorBytes) {
+    const int64_t aligned = -(uintptr_t)dst % kVectorBytes;
     stream_edge(dst, src, aligned);
-    const int64_t end = move_lines<true>(dst, src, aligned, bytes, gaps);
+    const int64_t end = move_lines<kStreamed>(dst, nullptr, src, aligned, bytes, gaps);
     stream_edge(dst + end, src + end, bytes - end);
   } else if (bytes < kLine || memcpy_is_quick()) {
     memcpy(dst, src, bytes);
-  } else {  // the first vector and the last line overlap the aligned lines between them
-    store(dst, load<Bytes>(src));
-    move_lines<false>(dst, src, aligned, bytes, gaps);
-    move_line<false>(dst + bytes - kLine, src + bytes - kLine);
+  } else {
+    move_cached<kCached>(dst, nullptr, src, bytes, gaps);
   }
+}
+
+void move_twice(char* dst, char* echo, const char* src, int64_t bytes, const Gaps& gaps) {
+  if (bytes >= kLine && !memcpy_is_quick()) return move_cached<kEchoed>(dst, echo, src, bytes, gaps);
+  memcpy(echo, src, bytes);
+  memcpy(dst, echo, bytes);
 }
 
 namespace {
@@ -157,7 +183,7 @@ void move_columns(const Columns* all, int64_t count, int64_t rows, int64_t dst_p
       auto move = [&](int64_t at) {
         prefetch(src, at + 2 * columns.src_pitch);
         prefetch_to_write(dst, at + kAhead);
-        move_line<false>(dst + at, src + at);
+        Line(src + at).store_to(dst + at);
       };
       for (int64_t at = 0; at < columns.bytes - kLine; at += kLine) move(at);
       move(columns.bytes - kLine);
