@@ -203,6 +203,7 @@ void move_pieces(const DensePieces* runs, int64_t count, bool streaming) {
     for (const DensePieces* run = runs; run < runs + count; ++run) {
       if (turn >= run->count) continue;
       const Piece piece = run->pieces[turn], last = run->pieces[run->count - 1];
+      prefetch((const char*)(run->pieces + turn), 8 * kLine);  // the data evicts the table
       const int64_t bytes = piece.extent * run->row;
       char* dst = run->dst + piece.dst;
       const char* src = run->src + piece.src;
