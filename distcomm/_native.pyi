@@ -54,6 +54,7 @@ class SumTable:
     def run(self, tensors: Tensors, /) -> None: ...
 
 class Wire:
+    swaps_banks: bool
     finished: int
     waited: float
     running: bool

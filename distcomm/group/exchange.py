@@ -10,7 +10,7 @@ from distcomm.plan.compose import Plan
 from distcomm.plan.lanes import Lanes
 from distcomm.plan.traffic import Pattern
 from distcomm.program import Binding, Program
-from distcomm.schedules.choice import choose, is_large
+from distcomm.schedules.choice import SMALL_LANE, choose
 from distcomm.schedules.routes import Route, route
 from distcomm.schedules.steps import Schedule, Topology
 
@@ -44,8 +44,7 @@ class CollectiveProgram(Program):
         self._gpu: GpuExchange | None = None
 
     def _route(self, lanes: Lanes, topology: Topology, on_gpu: bool) -> tuple[Schedule, Route]:
-        traffic = lanes.traffic
-        large = is_large(traffic.pattern, topology, lanes.longest_bytes(on_gpu), on_gpu)
+        traffic, large = lanes.traffic, lanes.longest_bytes(on_gpu) > SMALL_LANE
         ordered = self._site.settings.ordered or on_gpu
         return _routed(traffic.pattern, topology, traffic.root, large, ordered, self._site.presence.channel.rank)
 

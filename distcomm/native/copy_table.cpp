@@ -49,7 +49,7 @@ void swap_bytes(char* data, int64_t count, Element element) {
 
 void convert_line(char* dst, const char* src, Element from, Element to, Dim line, bool streaming) {
   constexpr int64_t kBlock = 512;
-  Fold* cast = from.unswapped() == to.unswapped() ? nullptr : loops.find_fold(Op::sum, from.number(), to.number());
+  Fold* cast = from.unswapped() == to.unswapped() ? nullptr : loops.find_fold(Op::sum, from.number(), to.number()).plain;
   if (!from.swapped() && !to.swapped() && line.src == from.size() && line.dst == to.size())
     return cast(dst, &src, 1, line.extent, 1, streaming, {});
   alignas(64) char before[kBlock * 16], after[kBlock * 16];

@@ -80,20 +80,23 @@ class Exchange::Pass {
       if (tick > 0) wire_.await_mates();
       if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
       if (tick > 0 && long_chunks_) wire_.sample_distance();
-      for (const Step& step : exchange_.steps_)
-        if (step.slot >= 0) take(step, tick);
+      const bool swaps = wire_.swaps_banks();
+      const int64_t refilled = swaps ? fold_and_refill(tick) : 0;
+      if (swaps) take_all(kKeeping, tick, refilled);
+      take_all(kSending, tick, refilled);
       if (long_chunks_) fence_streamed_stores();
       if (tick < ticks - 1) wire_.publish(exchange_.digest_);
       // This frees their bank. Also, a send advances only inside MPI, so its receiver would sit out the steps below.
       wire_.await_sends_before(first_tick_ + tick);
-      for (const Step& step : exchange_.steps_)
-        if (step.slot < 0) take(step, tick);
+      if (!swaps) take_all(kKeeping, tick, 0);
     }
     wire_.await_sends_before(UINT64_MAX);
     return true;
   }
 
  private:
+  enum Role { kSending, kKeeping };
+
   size_t receive_number(size_t index, int64_t tick) const { return 2 * index + tick % 2; }
 
   const char* mates_slot(Source source, int64_t tick) const {
@@ -124,11 +127,52 @@ class Exchange::Pass {
     }
   }
 
-  void take(const Step& step, int64_t tick) {
-    const Chunk chunk = exchange_.chunk(tick - step.stage, step.lane);
+  // Where a pair swaps banks and both fold, one loop folds the mate's chunk and leaves this rank's next in its place.
+  // It goes as far as all is dense, and returns the number of elements that both steps have so done.
+  int64_t fold_and_refill(int64_t tick) {
+    const std::vector<Step>& steps = exchange_.steps_;
+    if (steps.size() != 2 || steps[0].slot < 0 || steps[1].sources.size() != 2) return 0;
+    const Step &sender = steps[0], &folder = steps[1];
+    const Chunk sent = exchange_.chunk(tick, sender.lane), folded = exchange_.chunk(tick - 1, folder.lane);
+    const int64_t both = std::min(sent.count, folded.count);
+    if (!both || sent.batch != folded.batch) return 0;
+    const Batch& batch = *sent.batch;
+    const Element reads = batch.elements[kInputForm], writes = batch.elements[kResultForm];
+    FoldAndRefill* fold = loops.find_fold(batch.op, reads.number(), writes.number()).refilling;
+    if (!fold) return 0;
+    const int in_shift = __builtin_ctz(reads.size()), out_shift = __builtin_ctz(writes.size());
+    const int input = folder.sources[1].mate == kFromInput;
+    Stream::Cursor next = cursor(batch.inputs[sender.lane], sent, kInputForm);
+    Stream::Cursor from = cursor(batch.inputs[folder.lane], folded, kInputForm);
+    Stream::Cursor to = cursor(batch.outputs[folder.lane], folded, kResultForm);
+    char *slot = wire_.own_bank(first_tick_ + tick), *fresh = next.dense(), *own = from.dense(), *target = to.dense();
+    int64_t done = 0;
+    while (done < both && fresh && own && target) {
+      const int64_t count = std::min({both - done, std::min(next.available(), from.available()) >> in_shift, to.available() >> out_shift});
+      const int64_t read = count << in_shift, written = count << out_shift;
+      const char* pair[2] = {input ? slot : own, input ? own : slot};
+      next.advance(read), from.advance(read), to.advance(written);
+      char *const then_fresh = next.dense(), *const then_own = from.dense(), *const then_target = to.dense();
+      fold(target, pair, count, batch.divisor, streaming_, {gap(own + read, then_own), gap(target + written, then_target)},
+           {slot, fresh, gap(fresh + read, then_fresh)});
+      fresh = then_fresh, own = then_own, target = then_target, slot += read, done += count;
+    }
+    return done;
+  }
+
+  void take_all(Role role, int64_t tick, int64_t done) {
+    for (const Step& step : exchange_.steps_)
+      if ((step.slot >= 0) == (role == kSending)) take(step, tick, done);
+  }
+
+  // The first `done` elements of the chunk are left out. They lie in slots in the input's form.
+  void take(const Step& step, int64_t tick, int64_t done) {
+    Chunk chunk = exchange_.chunk(tick - step.stage, step.lane);
+    chunk.begin += done, chunk.count -= done;
     // The sender does its twin's work, and so reads the input once. Not in the first round, which may yet be refused.
     const bool joined = step.twinned && tick > step.stage && !in_place_, keep = step.keep != joined;
     if (!chunk.count || (joined && !keep)) return;
+    const int64_t skipped = done * chunk.batch->elements[kInputForm].size();
     std::vector<const char*>& sources = workspace_.sources;
     sources.clear();
     int input = -1;
@@ -141,11 +185,11 @@ class Exchange::Pass {
         sources.push_back(workspace_.landings[receive_number(source.slot, tick - 1)]);
         if (!sources.back()) return;
       } else {
-        sources.push_back(mates_slot(source, tick));
+        sources.push_back(mates_slot(source, tick) + skipped);
       }
     }
     const bool folds = sources.size() > 1 || step.reads != step.writes;
-    char* slot = step.slot < 0 ? nullptr : wire_.own_bank(first_tick_ + tick) + step.slot * exchange_.slot_bytes_;
+    char* slot = step.slot < 0 ? nullptr : wire_.own_bank(first_tick_ + tick) + step.slot * exchange_.slot_bytes_ + skipped;
     char* lent = slot && input >= 0 && !folds && !step.shared && !step.keep
                      ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
     const int64_t wanted = step.fetches && tick > 0 ? gap(slot, mates_slot(*step.fetches, tick)) : 0;
@@ -159,13 +203,12 @@ class Exchange::Pass {
   void compute(const Step& step, Chunk chunk, int input, bool folds, char* slot, bool keep, int64_t wanted) {
     const Batch& batch = *chunk.batch;
     const Element reads = batch.elements[step.reads], writes = batch.elements[step.writes];
-    Fold* fold = folds ? loops.find_fold(batch.op, reads.number(), writes.number()) : nullptr;
+    Fold* fold = folds ? loops.find_fold(batch.op, reads.number(), writes.number()).plain : nullptr;
     const int divisor = step.writes == kResultForm ? batch.divisor : 1;
     const int in_shift = __builtin_ctz(reads.size()), out_shift = __builtin_ctz(writes.size());
     std::vector<const char*>& sources = workspace_.sources;
     const bool far = long_chunks_ && step.shared && step.remote.empty() && wire_.mates_are_far();
     const bool echoes = !folds && !far && !streaming_;
-    const int claimed = claimed_source(step);
     Stream::Cursor from, to;
     if (input >= 0) from = cursor(batch.inputs[step.lane], chunk, step.reads);
     if (keep) to = cursor(batch.outputs[step.lane], chunk, step.writes);
@@ -181,7 +224,7 @@ class Exchange::Pass {
       const bool bounce_in = input >= 0 && !own && (folds || !result), bounce_out = folds && !result;
       if (bounce_in || bounce_out) count = std::min(count, kBounceBytes >> std::max(in_shift, out_shift));
 
-      Gaps gaps{0, 0, input, wanted, claimed};
+      Gaps gaps{0, 0, input, wanted, input < 0 && wire_.swaps_banks()};
       if (input >= 0) {
         const bool dense = own;
         if (!dense) from.transfer(own = bounce_in ? bounce(workspace_.packed) : result, count << in_shift, far && !bounce_in);
@@ -212,14 +255,6 @@ class Exchange::Pass {
       if (slot) slot += count << out_shift;
       for (const char*& source : sources) source += count << in_shift;
     }
-  }
-
-  // The source that lies in the bank which this rank writes next, or -1.
-  int claimed_source(const Step& step) const {
-    if (wire_.trades_banks() && !wire_.mates_are_far())
-      for (size_t at = 0; at < step.sources.size(); ++at)
-        if (step.sources[at].mate >= 0) return at;
-    return -1;
   }
 
   static char* bounce(std::vector<char>& buffer) {

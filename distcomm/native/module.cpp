@@ -231,6 +231,7 @@ NB_MODULE(_native, m) {
             });
       })
       .def("agree", [](Wire& self, uint64_t digest) { return enter(self, [&] { return self.agree(digest); }); })
+      .def_prop_ro("swaps_banks", &Wire::swaps_banks)
       .def_rw("finished", &Wire::finished)
       .def_ro("waited", &Wire::waited)
       .def_ro("running", &Wire::running)

@@ -70,7 +70,7 @@ class Adder {
       in_place = in_place && (box_.dims[axis].extent == 1 || box_.dims[axis].src == bytes);
     }
     const int64_t step = in_place ? kPassCopies : std::min<int64_t>(kMaxSources, kGathered / bytes);
-    Fold* fold = loops.find_fold(Op::sum, partial_.number(), partial_.number());
+    Fold* fold = loops.find_fold(Op::sum, partial_.number(), partial_.number()).plain;
     alignas(64) char gathered[kGathered];
     const char* sources[kMaxSources + 1];
     sources[0] = totals;

@@ -10,6 +10,8 @@
 #include <immintrin.h>
 #endif
 
+#include "processor.h"
+
 namespace distcomm {
 namespace {
 
@@ -29,8 +31,10 @@ void relax() {
 
 }  // namespace
 
+// Between AMD's chiplets, slots travel past the cache (cache_distance.h), so there are no lines to keep.
 Wire::Wire(WireLayout layout, const MpiApi& api, Watch watch)
-    : layout_(std::move(layout)), messages_(api), watch_(std::move(watch)) {}
+    : layout_(std::move(layout)), swaps_banks_(layout_.mates == 2 && one_island() && !is_amd()), messages_(api),
+      watch_(std::move(watch)) {}
 
 // Spins, then yields, then sleeps: the peer may need this very core.
 template <class Ready>

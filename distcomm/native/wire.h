@@ -4,8 +4,8 @@
 // reads its mates' banks (t - 1) % 3. It publishes t as soon as its writes are done. So a mate that has published t - 1
 // has finished all of t - 2, the last tick that read the bank about to be written: one counter a rank is enough.
 //
-// Two ranks that are alone trade their banks instead: each writes the bank that it read in the tick before, whose lines
-// its cache already owns. So a line crosses between the cores once for each use, not twice.
+// A pair of ranks may swap two banks instead. In each tick a rank reads what its mate left in one, and then writes its
+// own chunk there. A cache line then crosses between the cores once for each use, not twice.
 #pragma once
 
 #include <atomic>
@@ -57,9 +57,9 @@ class Wire {
   bool mates_are_far() const { return distance_.far(); }
 
   uint64_t tick() const { return tick_; }
-  bool trades_banks() const { return layout_.mates == 2 && one_island(); }
+  bool swaps_banks() const { return swaps_banks_; }
   char* bank(int mate, uint64_t tick) const {
-    if (trades_banks()) return region((mate + tick / 2) % 2) + kControlBytes + tick % 2 * layout_.bank_bytes;
+    if (swaps_banks_) return region((mate + tick) % 2) + kControlBytes;
     return region(mate) + kControlBytes + tick % kBanks * layout_.bank_bytes;
   }
   char* own_bank(uint64_t tick) const { return bank(layout_.mate, tick); }
@@ -100,6 +100,7 @@ class Wire {
   void wait(Ready ready, int spins);
 
   WireLayout layout_;
+  bool swaps_banks_;
   Messages messages_;
   Watch watch_;
   CacheDistance distance_;

@@ -9,16 +9,7 @@ from distcomm.schedules.spreads import spread, spread_stages
 from distcomm.schedules.steps import OWN_INPUT, Schedule, Step, Topology
 
 # Below this, a lane's time is its number of stages rather than its bytes.
-_SMALL_LANE = 16 << 10
-# Two ranks that cut a reduction in halves send no fewer bytes. They only fold fewer, which is slower to pay off.
-_SMALL_FOR_A_PAIR = 512 << 10
-
-
-def is_large(pattern: Pattern, topology: Topology, lane_bytes: int, on_gpu: bool) -> bool:
-    if pattern in ("reduce", "all_reduce") and topology.size <= 2:
-        shares_memory = topology.islands == [(0, 1)] and not on_gpu
-        return pattern == "all_reduce" and shares_memory and lane_bytes > _SMALL_FOR_A_PAIR
-    return lane_bytes > _SMALL_LANE
+SMALL_LANE = 16 << 10
 
 
 def choose(pattern: Pattern, topology: Topology, root: int, large: bool, ordered: bool) -> Schedule:
@@ -29,9 +20,9 @@ def choose(pattern: Pattern, topology: Topology, root: int, large: bool, ordered
         return _spreading(topology, [root], fanout=2)
     if pattern in ("gather", "scatter", "all_to_all"):
         return _personal(pattern, topology.size, root)
-    if pattern == "all_reduce" and not large and (topology.size <= 2 or len(topology.islands) == 1):
+    if pattern == "all_reduce" and (topology.size <= 2 or (len(topology.islands) == 1 and not large)):
         return _one_shot(topology.size)
-    cut = pattern == "reduce_scatter" or large
+    cut = pattern == "reduce_scatter" or (large and topology.size > 2)
     return _reduction(pattern, topology, everyone if cut else [root], root, large, ordered)
 
 

@@ -66,6 +66,7 @@ struct Loop {
   using Out = decltype(Kernel::fold((In(*)(int)) nullptr, 0, 0));
   static constexpr int kLanes = Kernel::kLanes, kInSize = sizeof(In) / kLanes, kOutSize = sizeof(Out) / kLanes;
   static constexpr int kStep = kLine / (kInSize > kOutSize ? kInSize : kOutSize);  // elements in a line of the wider side
+  static constexpr int kVectors = kStep / kLanes;
   static_assert(kStep % kLanes == 0);
 
   __attribute__((noinline)) static void partial(char* dst, const char* const* srcs, int sources, int64_t begin,
@@ -87,61 +88,86 @@ struct Loop {
   }
 
   // Folds whole lines from `i` on, and returns where they end.
-  template <bool kStreaming>
+  template <bool kStreaming, bool kRefills>
   static ALWAYS_INLINE int64_t lines(char* dst, const char* const* srcs, int sources, int64_t i, int64_t count,
-                                     int divisor, Gaps gaps) {
+                                     int divisor, Gaps gaps, Refill refill) {
     constexpr int64_t ahead = kAhead / kInSize;
-    Gaps crossed;
-    for (int64_t stop = count - ahead; i + kStep <= count; stop = count, crossed = gaps)
+    const char* own = kRefills ? srcs[srcs[0] == refill.slot] : nullptr;
+    auto fold_until = [&](int64_t stop, Gaps crossed, int64_t fresh_gap) __attribute__((always_inline)) {
       for (; i + kStep <= stop; i += kStep) {
+        const int64_t next = (i + ahead) * kInSize;
         if (!kStreaming) prefetch_to_write(dst, (i + ahead) * kOutSize + crossed.dst);
-        for (int s = 0; s < sources; ++s) {
-          const int64_t at = (i + ahead) * kInSize + (s == gaps.source ? crossed.src : 0);
-          s == gaps.claimed ? prefetch_to_write(srcs[s], at) : prefetch(srcs[s], at);
+        if (kRefills)
+          prefetch(own, next + crossed.src), prefetch_to_write(refill.slot, next), prefetch(refill.fresh, next + fresh_gap);
+        else
+          for (int s = 0; s < sources; ++s) prefetch(srcs[s], next + (s == gaps.source ? crossed.src : 0));
+        Out results[kVectors];
+        for (int v = 0; v < kVectors; ++v) results[v] = vector_at(i + v * kLanes, srcs, sources, divisor);
+        for (int v = 0; v < kVectors; ++v) {
+          char* to = dst + (i + v * kLanes) * kOutSize;
+          kStreaming ? stream(to, results[v]) : store(to, results[v]);
         }
-        for (int part = 0; part < kStep; part += kLanes) {
-          const Out result = vector_at(i + part, srcs, sources, divisor);
-          kStreaming ? stream(dst + (i + part) * kOutSize, result) : store(dst + (i + part) * kOutSize, result);
-        }
+        if (kRefills) refill_vectors(refill, i, kVectors);
       }
+    };
+    for (bool near_end = false; i + kStep <= count; near_end = true)
+      fold_until(near_end ? count : count - ahead, near_end ? gaps : Gaps{}, near_end ? refill.gap : 0);
     return i;
   }
 
-  static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t count, int divisor,
-                                  bool streaming, const Gaps& gaps) {
-    if (streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0) {
-      const int64_t begin = bytes_to_line(dst) / kOutSize;
-      partial(dst, srcs, sources, 0, begin, divisor);
-      return partial(dst, srcs, sources, lines<true>(dst, srcs, sources, begin, count, divisor, gaps), count, divisor);
-    }
-    // The first vector and the last line overlap the aligned lines between them. They are folded first and stored last,
-    // since dst may be a source.
-    const Out first = vector_at(0, srcs, sources, divisor);
-    Out last[kStep / kLanes];
-    for (int part = 0; part < kStep; part += kLanes) last[part / kLanes] = vector_at(count - kStep + part, srcs, sources, divisor);
-    lines<false>(dst, srcs, sources, -(uintptr_t)dst % sizeof(Out) / kOutSize, count, divisor, gaps);
-    store(dst, first);
-    for (int part = 0; part < kStep; part += kLanes) store(dst + (count - kStep + part) * kOutSize, last[part / kLanes]);
+  static ALWAYS_INLINE void refill_vectors(Refill refill, int64_t i, int vectors) {
+    for (int v = 0; v < vectors; ++v)
+      store(refill.slot + (i + v * kLanes) * kInSize, load<In>(refill.fresh + (i + v * kLanes) * kInSize));
   }
 
-  static void run(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
-    if (count < kStep) {
-      partial(dst, srcs, sources, 0, count, divisor);
-    } else if (sources == 2) {
-      const char* pair[2] = {srcs[0], srcs[1]};  // a local copy stays in registers
-      whole(dst, pair, 2, count, divisor, streaming, gaps);
-    } else {
-      whole(dst, srcs, sources, count, divisor, streaming, gaps);
+  template <bool kRefills>
+  static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t count, int divisor,
+                                  bool streaming, const Gaps& gaps, const Refill& refill) {
+    auto edge = [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
+      partial(dst, srcs, sources, begin, end, divisor);
+      if (kRefills) memcpy(refill.slot + begin * kInSize, refill.fresh + begin * kInSize, (end - begin) * kInSize);
+    };
+    if (count < kStep) return edge(0, count);
+    if (streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0) {
+      const int64_t begin = bytes_to_line(dst) / kOutSize;
+      edge(0, begin);
+      return edge(lines<true, kRefills>(dst, srcs, sources, begin, count, divisor, gaps, refill), count);
     }
+    // The first vector and the last line overlap the aligned lines between them. They are folded first and stored last,
+    // since a source may be overwritten.
+    const Out first = vector_at(0, srcs, sources, divisor);
+    Out last[kVectors];
+    for (int v = 0; v < kVectors; ++v) last[v] = vector_at(count - kStep + v * kLanes, srcs, sources, divisor);
+    lines<false, kRefills>(dst, srcs, sources, -(uintptr_t)dst % sizeof(Out) / kOutSize, count, divisor, gaps, refill);
+    store(dst, first);
+    for (int v = 0; v < kVectors; ++v) store(dst + (count - kStep + v * kLanes) * kOutSize, last[v]);
+    if (kRefills) refill_vectors(refill, 0, 1), refill_vectors(refill, count - kStep, kVectors);
+  }
+
+  static void plain(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
+    if (sources != 2) return whole<false>(dst, srcs, sources, count, divisor, streaming, gaps, {});
+    const char* pair[2] = {srcs[0], srcs[1]};  // a local copy stays in registers
+    whole<false>(dst, pair, 2, count, divisor, streaming, gaps, {});
+  }
+
+  static void refilling(char* dst, const char* const* srcs, int64_t count, int divisor, bool streaming, const Gaps& gaps,
+                        const Refill& refill) {
+    const char* pair[2] = {srcs[0], srcs[1]};
+    whole<true>(dst, pair, 2, count, divisor, streaming, gaps, refill);
   }
 };
 
+// Sums are what whole models are reduced with; each refilling loop adds to the time of the build.
 template <Op op, class From, class To = From>
-constexpr Fold* kFold = Loop<Elementwise<op, From, To>>::run;
+constexpr Folds folds() {
+  using Loops = Loop<Elementwise<op, From, To>>;
+  if constexpr (op == Op::sum) return {Loops::plain, Loops::refilling};
+  else return {Loops::plain, nullptr};
+}
 
 template <class T>
 void complex_sum(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
-  kFold<Op::sum, Plain<T>>(dst, srcs, sources, 2 * count, divisor, streaming, gaps);
+  folds<Op::sum, Plain<T>>().plain(dst, srcs, sources, 2 * count, divisor, streaming, gaps);
 }
 
 template <class T>
@@ -160,23 +186,23 @@ void complex_prod(char* dst, const char* const* srcs, int sources, int64_t count
 }
 
 template <Op op, class From>
-Fold* floating(Number to) {
+Folds floating(Number to) {
   switch (to) {
-    case Number::f16: return kFold<op, From, Half>;
-    case Number::bf16: return kFold<op, From, Brain>;
-    case Number::f32: return kFold<op, From, Plain<float>>;
-    default: return kFold<op, From, Plain<double>>;
+    case Number::f16: return folds<op, From, Half>();
+    case Number::bf16: return folds<op, From, Brain>();
+    case Number::f32: return folds<op, From, Plain<float>>();
+    default: return folds<op, From, Plain<double>>();
   }
 }
 
 // Signed sums and products wrap to the same bits as unsigned ones.
 template <Op op, class T>
-constexpr Fold* kInteger = kFold<op, Plain<std::conditional_t<op <= Op::prod, std::make_unsigned_t<T>, T>>>;
+constexpr Folds kInteger = folds<op, Plain<std::conditional_t<op <= Op::prod, std::make_unsigned_t<T>, T>>>();
 
 template <Op op>
-Fold* find(Number from, Number to) {
+Folds find(Number from, Number to) {
   switch (from) {
-    case Number::boolean: return op == Op::sum || op == Op::max ? kFold<Op::max, Boolean> : kFold<Op::min, Boolean>;
+    case Number::boolean: return op == Op::sum || op == Op::max ? folds<Op::max, Boolean>() : folds<Op::min, Boolean>();
     case Number::i8: return kInteger<op, int8_t>;
     case Number::i16: return kInteger<op, int16_t>;
     case Number::i32: return kInteger<op, int32_t>;
@@ -189,15 +215,15 @@ Fold* find(Number from, Number to) {
     case Number::bf16: return floating<op, Brain>(to);
     case Number::f32: return floating<op, Plain<float>>(to);
     case Number::f64: return floating<op, Plain<double>>(to);
-    case Number::c64: return op == Op::sum ? complex_sum<float> : complex_prod<float>;
-    case Number::c128: return op == Op::sum ? complex_sum<double> : complex_prod<double>;
-    default: return nullptr;
+    case Number::c64: return {op == Op::sum ? complex_sum<float> : complex_prod<float>, nullptr};
+    case Number::c128: return {op == Op::sum ? complex_sum<double> : complex_prod<double>, nullptr};
+    default: return {};
   }
 }
 
 }  // namespace
 
-Fold* find_fold(Op op, Number from, Number to) {
+Folds find_fold(Op op, Number from, Number to) {
   switch (op) {
     case Op::sum: return find<Op::sum>(from, to);
     case Op::prod: return find<Op::prod>(from, to);

@@ -14,13 +14,28 @@ struct Gaps {
   int64_t src = 0, dst = 0;
   int source = 0;  // the one of a fold's that has the gap
   int64_t wanted = 0;  // if not 0, a streaming move fetches the bytes this far from dst, while its stores drain
-  int claimed = -1;    // the source that this core will soon overwrite, whose lines are so fetched for writing
+  bool claims = false;  // a move's source will be overwritten next, so its lines are fetched for writing
 };
 
 // dst[i] = (srcs[0][i] op srcs[1][i] op ...) / divisor, left to right, rounded once. dst may be one of srcs.
 // With one source this is a cast.
 using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps);
-using FindFold = Fold*(Op op, Number from, Number to);
+
+// A fold of two sources that also overwrites one, `slot`, with as much from `fresh`. The processor then fetches all
+// four streams at once, which is faster than a fold and then a move.
+struct Refill {
+  char* slot;
+  const char* fresh;
+  int64_t gap;  // of `fresh`
+};
+using FoldAndRefill = void(char* dst, const char* const* pair, int64_t count, int divisor, bool streaming, const Gaps& gaps,
+                           const Refill& refill);
+
+struct Folds {
+  Fold* plain;
+  FoldAndRefill* refilling;  // may be null
+};
+using FindFold = Folds(Op op, Number from, Number to);
 
 // Adds to row i of `totals` the dense row at src + offsets[i] + c * copies.src, for each copy c in order, in the type
 // that `from` is combined in. There are loops for real floats only.

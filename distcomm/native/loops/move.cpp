@@ -36,7 +36,7 @@ ALWAYS_INLINE int64_t move_lines(char* dst, char* echo, const char* src, int64_t
   const int64_t ahead = gaps.src || (gaps.dst && kStores != kStreamed) ? least(bytes, kAhead) : kAhead;
   auto move_until = [&](int64_t stop, Gaps crossed) {
     for (; at + kLine <= stop; at += kLine) {
-      gaps.claimed == 0 ? prefetch_to_write(src, at + ahead + crossed.src) : prefetch(src, at + ahead + crossed.src);
+      gaps.claims ? prefetch_to_write(src, at + ahead + crossed.src) : prefetch(src, at + ahead + crossed.src);
       if (kStores != kStreamed) prefetch_to_write(dst, at + ahead + crossed.dst);
       if (kStores == kStreamed && gaps.wanted) prefetch(dst, at + gaps.wanted);
       if (kStores == kEchoed) prefetch_to_write(echo, at + ahead);
