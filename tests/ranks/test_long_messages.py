@@ -50,6 +50,38 @@ def test_long_mixed_trees(world, device_kind, name, options):
     check_call(world, device_kind, name, long_tree, **options)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "op", "result"),
+    [
+        ("float32", "mean", None),
+        ("float32", "sum", "float16"),
+        ("bfloat16", "sum", None),
+        ("float16", "sum", "float64"),
+        ("int8", "sum", None),
+        ("int64", "max", None),
+    ],
+)
+def test_reductions_of_many_lengths_over_several_chunks(world, dtype, op, result):
+    """A pair folds one chunk while it packs the next, so pieces end wherever a tensor of either does."""
+    lengths = np.random.default_rng(0).choice([1, 7, 33, 64, 1001, 30_011], 90)
+    xs = [[values((n,), dtype, (rank, i)) for i, n in enumerate(lengths)] for rank in range(world.size)]
+    mine, model = [x.copy() for x in xs[world.rank]], model_of(world)
+    mine[45] = np.repeat(mine[45], 2)[::2]
+    assert_same(world.reduce_scatter(mine, op, dtype=result), model.reduce_scatter(xs, op, dtype=result))
+    assert_same(
+        world.all_reduce(mine, op, dtype=result, out=None if result else mine), model.all_reduce(xs, op, dtype=result)
+    )
+
+
+def test_results_that_outgrow_the_cache(world):
+    """Most processors write these past it."""
+    index = np.arange(2_000_003, dtype="int32")
+    tree = [index[start:] * (world.rank + 1) for start in (0, 1, 1_999_000)]
+    total = [index[start:] * (world.size * (world.size + 1) // 2) for start in (0, 1, 1_999_000)]
+    assert_same(world.all_reduce(tree), total)
+    assert_same(world.all_gather(world.reduce_scatter(tree)), total)
+
+
 def test_ranks_with_very_unequal_loads(world, device_kind):
     def load(rank):
         return values((700_001 if rank == world.size - 1 else rank,), "int32", rank)

@@ -104,6 +104,15 @@ def test_any_placement(host_of_rank, root):
                 assert found == wanted, (pattern, large, rank)
 
 
+def test_a_pair_can_swap_banks():
+    """All that a tick reads must come before all that it writes, which no single step may therefore do both of."""
+    pair = blocks(1, 2)
+    for pattern, root, large, rank in product(get_args(Pattern), (0, 1), (False, True), (0, 1)):
+        for step in route(choose(pattern, pair, root, large, True), pair, rank).steps:
+            assert (step.slot, step.stage) in ((0, 0), (-1, 1))
+            assert step.slot < 0 or step.sources == [(FROM_INPUT, 0)]
+
+
 def traffic(schedule, topology):
     """Chunks that each rank sends to other hosts in a round, and the hosts that each host sends to."""
     sent, neighbours, unread = Counter(), defaultdict(set), Counter()

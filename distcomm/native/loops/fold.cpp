@@ -91,7 +91,8 @@ struct Loop {
   template <bool kStreaming, bool kRefills>
   static ALWAYS_INLINE int64_t lines(char* dst, const char* const* srcs, int sources, int64_t i, int64_t count,
                                      int divisor, Gaps gaps, Refill refill) {
-    constexpr int64_t ahead = kAhead / kInSize;
+    // Refilling cuts pieces where either of two streams has a gap, so a long look would often miss the other's.
+    const int64_t ahead = (kRefills && count * kInSize < 4 * kAhead ? kAhead / 2 : kAhead) / kInSize;
     const char* own = kRefills ? srcs[srcs[0] == refill.slot] : nullptr;
     auto fold_until = [&](int64_t stop, Gaps crossed, int64_t fresh_gap) __attribute__((always_inline)) {
       for (; i + kStep <= stop; i += kStep) {
