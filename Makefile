@@ -8,7 +8,8 @@ USE ?= $(VENV)/bin/python
 
 INSTALLED := $(if $(filter file,$(origin USE)),$(VENV)/installed)
 PYTEST := -m pytest -q $(PYTEST_FLAGS)
-RUN := timeout 900 $(USE) -m distcomm run
+JOB_SECONDS := 900
+RUN = timeout $(JOB_SECONDS) $(USE) -m distcomm run
 SUITE := $(PYTEST) --with-mpi tests/ranks
 ON_GPU := -m "gpu and not large"
 
@@ -96,7 +97,7 @@ test-large: $(INSTALLED)
 	DISTCOMM_TRANSPORT=mpi $(RUN) -n 2 $(SUITE) -m large
 
 SOAK_CALLS ?= 25000
-soak: RUN := $(subst 900,3600,$(RUN))
+soak: JOB_SECONDS := 3600
 soak: $(INSTALLED)
 	$(RUN) -n 2 tests/soak.py --calls $(SOAK_CALLS) --seed 2
 	DISTCOMM_TRANSPORT=mpi $(RUN) -n 3 tests/soak.py --calls $(SOAK_CALLS) --seed 3

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from distcomm.launcher.hosts import place
 from distcomm.launcher.library import Family, find_library, find_mpiexec
-from distcomm.launcher.rank import FAILURE_FILE, SEVERAL_HOSTS
+from distcomm.launcher.rank import FAILURE_FILE, HOSTS_NAMED
 
 _RANK_SCRIPT = Path(__file__).with_name("rank.py")
 _GRACE_SECONDS = 3  # for each of two signals, which keeps a Ctrl-C under ten seconds
@@ -54,7 +54,7 @@ def launch(
         return _supervise(command, {**environment, **env}, timeout, None)
     with tempfile.TemporaryDirectory(prefix="distcomm-") as folder:
         failed = Path(folder, "failed")
-        reporting = {FAILURE_FILE: str(failed), SEVERAL_HOSTS: "" if hosts is None else "1"}
+        reporting = {FAILURE_FILE: str(failed), HOSTS_NAMED: "" if hosts is None else "1"}
         return _supervise(command, {**environment, **env, **reporting}, timeout, failed)
 
 

@@ -11,7 +11,7 @@ import sys
 from urllib.parse import unquote_to_bytes
 
 FAILURE_FILE = "_DISTCOMM_FAILURE_FILE"  # names a file by which a rank tells the launching process that it has failed
-SEVERAL_HOSTS = "_DISTCOMM_SEVERAL_HOSTS"
+HOSTS_NAMED = "_DISTCOMM_HOSTS_NAMED"
 
 
 def share_cores() -> None:
@@ -34,31 +34,32 @@ def run(arguments: list[str]) -> dict[str, object]:
     return runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def end_job(exit_code: int) -> None:
-    """After this rank has failed, stop the others from waiting for it in MPI_Init or MPI_Finalize."""
-    if "mpi4py.MPI" in sys.modules:
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(exit_code)
-    elif "PMI_FD" in os.environ:
-        # MPICH's launcher overlooks a rank that exits before MPI_Init, so send what MPI_Abort would have sent.
-        atexit.register(os.write, int(os.environ["PMI_FD"]), b"cmd=abort exitcode=%d\n" % exit_code)
+def mpi_is_loaded() -> bool:
+    return "mpi4py.MPI" in sys.modules
 
 
 class FailureReport:
-    """Lets the launching process end a job whose mpiexec has got stuck."""
+    """Tells mpiexec that this rank has failed; and the launching process too, in case mpiexec gets stuck."""
 
     def __init__(self) -> None:
         self._path, self._pid = os.environ.pop(FAILURE_FILE, ""), os.getpid()
-        self._several_hosts = bool(os.environ.pop(SEVERAL_HOSTS, ""))
+        self._hosts_named = bool(os.environ.pop(HOSTS_NAMED, ""))
         self._early_code = 0
         atexit.register(self._at_exit)  # first, so that it runs after the program's own handlers
 
-    def failed(self, exit_code: int) -> None:
-        if "mpi4py.MPI" not in sys.modules:
-            self._early_code = exit_code % 256
-        elif self._several_hosts:
-            self._write("")  # now: an abort over a cut link may never return
+    def end_job(self, exit_code: int) -> None:
+        """Stops the other ranks from waiting for this one in MPI_Init or MPI_Finalize."""
+        if mpi_is_loaded():
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(exit_code)
+            if self._hosts_named:
+                self._write("")  # now: an abort over a cut link may never return
+            return
+        self._early_code = exit_code % 256
+        if "PMI_FD" in os.environ:
+            # MPICH's launcher overlooks a rank that exits before MPI_Init, so send what MPI_Abort would have sent.
+            atexit.register(os.write, int(os.environ["PMI_FD"]), b"cmd=abort exitcode=%d\n" % exit_code)
 
     def _at_exit(self) -> None:
         if self._early_code:
@@ -81,12 +82,9 @@ if __name__ == "__main__":
         program_globals = run(arguments)  # kept, so that its objects live as long as under plain `python`
     except SystemExit as request:
         # Once MPI runs, an exit is orderly: the other ranks may have a report to finish.
-        if request.code and "mpi4py.MPI" not in sys.modules:
-            code = request.code if isinstance(request.code, int) else 1
-            end_job(code)
-            report.failed(code)
+        if request.code and not mpi_is_loaded():
+            report.end_job(request.code if isinstance(request.code, int) else 1)
         raise
     except Exception:
-        end_job(1)
-        report.failed(1)
+        report.end_job(1)
         raise

@@ -115,7 +115,7 @@ ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes) {
   };
   store(dst, words);
   for (int64_t at = -(uintptr_t)dst % kVectorBytes / size * size; at + kLine <= bytes; at += kLine) {
-    prefetch(dst, at + kAhead);
+    prefetch_to_write(dst, at + kAhead);
     fill_line(at);
   }
   fill_line(bytes - kLine);
@@ -147,6 +147,17 @@ void move_word_pairs(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
   });
 }
 
+// For a destination that is written in order. The last line overlaps the one before.
+ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, int64_t src_ahead) {
+  auto move = [&](int64_t at) {
+    prefetch(src, at + src_ahead);
+    prefetch_to_write(dst, at + kAhead);
+    Line(src + at).store_to(dst + at);
+  };
+  for (int64_t at = 0; at < bytes - kLine; at += kLine) move(at);
+  move(bytes - kLine);
+}
+
 void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner) {
   if (bytes == 1) return move_words<uint8_t>(dst, src, outer, inner);
   if (bytes == 2) return move_words<uint16_t>(dst, src, outer, inner);
@@ -166,9 +177,13 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 }  // namespace
 
 void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
+  constexpr int64_t kWorthPrefetching = 1 << 20;  // bytes; fewer are likely to be cached
+  const int64_t src_ahead = 8 * (inner.src ? inner.src : outer.src);
   const Gaps gaps{inner.src - bytes, inner.dst - bytes};
   if (bytes >= 8 * kLine || (streaming && bytes >= 2 * kLine && bytes % 4 == 0 && inner.dst == bytes))
     each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_bytes(to, from, bytes, streaming, gaps); });
+  else if (bytes >= kLine && inner.dst == bytes && outer.extent * inner.extent * bytes >= kWorthPrefetching)
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_row_of_lines(to, from, bytes, src_ahead); });
   else
     move_short_rows(dst, src, bytes, outer, inner);
 }
@@ -178,15 +193,7 @@ void move_columns(const Columns* all, int64_t count, int64_t rows, int64_t dst_p
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t index = 0; index < count; ++index) {
       const Columns columns = all[index];
-      char* dst = columns.dst + row * dst_pitch;
-      const char* src = columns.src + row * columns.src_pitch;
-      auto move = [&](int64_t at) {
-        prefetch(src, at + 2 * columns.src_pitch);
-        prefetch_to_write(dst, at + kAhead);
-        Line(src + at).store_to(dst + at);
-      };
-      for (int64_t at = 0; at < columns.bytes - kLine; at += kLine) move(at);
-      move(columns.bytes - kLine);
+      move_row_of_lines(columns.dst + row * dst_pitch, columns.src + row * columns.src_pitch, columns.bytes, 2 * columns.src_pitch);
     }
 }
 
