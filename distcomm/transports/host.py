@@ -11,7 +11,7 @@ from distcomm.transports.mpi import Channel
 # Bytes that a rank sends in one tick. Within a host they must stay in its second-level cache; where ranks outnumber
 # cores, and over MPI, each tick has a fixed cost that larger ones spread.
 _CACHED_TICK = 256 << 10
-_SWAPPED_TICK = 96 << 10  # the input that is folded must stay cached since it was sent, a tick before
+_SWAPPED_TICK = 128 << 10  # the input that is folded must stay cached since it was sent, a tick before
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
 _MESSAGE = 512 << 10
