@@ -128,7 +128,7 @@ class Exchange::Pass {
   }
 
   // Where a pair swaps banks and both fold, one loop folds the mate's chunk and leaves this rank's next in its place.
-  // It goes as far as all is dense, and returns the number of elements that both steps have so done.
+  // It goes as far as the inputs are dense, and returns the number of elements that both steps have so done.
   int64_t fold_and_refill(int64_t tick) {
     const std::vector<Step>& steps = exchange_.steps_;
     if (steps.size() != 2 || steps[0].slot < 0 || steps[1].sources.size() != 2) return 0;
@@ -147,14 +147,18 @@ class Exchange::Pass {
     Stream::Cursor to = cursor(batch.outputs[folder.lane], folded, kResultForm);
     char *slot = wire_.own_bank(first_tick_ + tick), *fresh = next.dense(), *own = from.dense(), *target = to.dense();
     int64_t done = 0;
-    while (done < both && fresh && own && target) {
-      const int64_t count = std::min({both - done, std::min(next.available(), from.available()) >> in_shift, to.available() >> out_shift});
+    while (done < both && fresh && own) {
+      int64_t count = std::min({both - done, std::min(next.available(), from.available()) >> in_shift, to.available() >> out_shift});
+      if (!target) count = std::min(count, kBounceBytes >> out_shift);
       const int64_t read = count << in_shift, written = count << out_shift;
       const char* pair[2] = {input ? slot : own, input ? own : slot};
+      const Stream::Cursor kept = to;
       next.advance(read), from.advance(read), to.advance(written);
       char *const then_fresh = next.dense(), *const then_own = from.dense(), *const then_target = to.dense();
-      fold(target, pair, count, batch.divisor, streaming_, {gap(own + read, then_own), gap(target + written, then_target)},
-           {slot, fresh, gap(fresh + read, then_fresh)});
+      char* result = target ? target : bounce(workspace_.folded);
+      const Gaps gaps{gap(own + read, then_own), target ? gap(target + written, then_target) : 0};
+      fold(result, pair, count, batch.divisor, streaming_ && target, gaps, {slot, fresh, gap(fresh + read, then_fresh)});
+      if (!target) kept.transfer(result, written, streaming_);
       fresh = then_fresh, own = then_own, target = then_target, slot += read, done += count;
     }
     return done;
