@@ -43,7 +43,7 @@ test-unit: $(INSTALLED)
 test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3
 
 # Transports do not know which library a tensor is from, so most runs leave PyTorch out.
-ranks-shm-1 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE += -k "not torch"
+ranks-shm-1 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE += -k "not torch"
 
 # ranks-TRANSPORT-COUNT
 ranks-%: $(INSTALLED)

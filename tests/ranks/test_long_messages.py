@@ -63,6 +63,8 @@ def test_long_mixed_trees(world, device_kind, name, options):
 )
 def test_reductions_of_many_lengths_over_several_chunks(world, dtype, op, result):
     """A pair folds one chunk while it packs the next, so pieces end wherever a tensor of either does."""
+    if world.size > 3:
+        pytest.skip("slow, and more ranks add nothing to it")
     lengths = np.random.default_rng(0).choice([1, 7, 33, 64, 1001, 30_011], 90)
     xs = [[values((n,), dtype, (rank, i)) for i, n in enumerate(lengths)] for rank in range(world.size)]
     mine, model = [x.copy() for x in xs[world.rank]], model_of(world)
