@@ -14,10 +14,6 @@ def know_basics(
 ) -> None: ...
 def know_cupy(sample: object, /) -> bool: ...
 def know_torch(tensor: type, parameter: type, is_grad_enabled: Callable[[], bool], /) -> None: ...
-def replay(
-    shortcuts: dict[bytes, Shortcut], wire: Wire | None, arguments: object, inputs: object, outputs: object
-) -> Any:
-    """Reads the trees. Gives the call's result if their signature has a shortcut that ran, else the `Tensors`."""
 
 class Tensors:
     """A call's tensors by slot: the inputs, then the outputs, then whatever is appended."""
@@ -78,3 +74,8 @@ class Shortcut:
         finish: Callable[[Tensors, Any], Any] | None,
     ) -> None: ...
     def run(self, wire: Wire | None, tensors: Tensors) -> bool: ...
+
+class Shortcuts:
+    def put(self, signature: bytes, shortcut: Shortcut | None) -> None: ...
+    def replay(self, wire: Wire | None, arguments: object, inputs: object, outputs: object) -> Any:
+        """Reads the trees. Gives the call's result if their signature has a shortcut that ran, else the `Tensors`."""

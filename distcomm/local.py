@@ -9,8 +9,7 @@ from distcomm.program import Binding, Program, Workspace
 from distcomm.tensors.trees import Tree, read_views
 
 _programs: PlanCache[Program] = PlanCache()
-_shortcuts = _programs.shortcuts
-_replay, _Tensors = _native.replay, _native.Tensors
+_replay, _Tensors = _programs.shortcuts.replay, _native.Tensors
 
 
 def call_name(stages: Stages) -> str:
@@ -18,7 +17,7 @@ def call_name(stages: Stages) -> str:
 
 
 def run_local(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None) -> Tree:
-    found = _replay(_shortcuts, None, stages, x, out)
+    found = _replay(None, stages, x, out)
     return finish_local(stages, x, out, found, workspace) if type(found) is _Tensors else found
 
 

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from distcomm import _native
 
 Cached = TypeVar("Cached")
+_Key = tuple[bytes, bytes]
 _MAX_PLANS = 512
 _MAX_CACHED_TENSORS = 300_000
 
@@ -22,13 +23,13 @@ class PlanCache(Generic[Cached]):
     """
 
     def __init__(self) -> None:
-        self._entries: dict[bytes, _Entry[Cached]] = {}
+        self._entries: dict[_Key, _Entry[Cached]] = {}
         self._weight = 0
         self._lock = threading.RLock()
-        self.shortcuts: dict[bytes, _native.Shortcut] = {}  # compiled code looks these up
+        self.shortcuts = _native.Shortcuts()
 
     def get(self, tensors: _native.Tensors, suffix: bytes) -> Cached | None:
-        entry = self._entries.get(tensors.signature + suffix)
+        entry = self._entries.get((tensors.signature, suffix))
         return entry.plan if entry else None
 
     def put(
@@ -39,7 +40,7 @@ class PlanCache(Generic[Cached]):
         weight: int,
         shortcut: _native.Shortcut | None = None,
     ) -> None:
-        key = tensors.signature + suffix
+        key = tensors.signature, suffix
         with self._lock:
             self._drop(key)
             # A few plans of any size always fit, or the calls of one training step could evict each other.
@@ -48,10 +49,12 @@ class PlanCache(Generic[Cached]):
             self._entries[key] = _Entry(plan, weight, tensors.identified)
             self._weight += weight
             if shortcut:
-                self.shortcuts[key] = shortcut
+                self.shortcuts.put(tensors.signature, shortcut)
 
-    def _drop(self, key: bytes) -> None:
-        self.shortcuts.pop(key, None)
+    def _drop(self, key: _Key) -> None:
+        signature, suffix = key
+        if not suffix:
+            self.shortcuts.put(signature, None)
         if entry := self._entries.pop(key, None):
             self._weight -= entry.weight
 

@@ -27,7 +27,7 @@ from distcomm.tensors.description import decode, encode
 from distcomm.tensors.trees import Tree, leaves, read_views, snapshot
 from distcomm.tensors.view import HOST
 
-_replay, _Tensors = _native.replay, _native.Tensors
+_Tensors = _native.Tensors
 
 
 class Call(NamedTuple):
@@ -76,7 +76,7 @@ class Calls:
         self.gpu = GpuSite(member.site)
         self._wire = member.wire
         self._programs: PlanCache[CollectiveProgram] = PlanCache()
-        self._shortcuts = self._programs.shortcuts
+        self._replay = self._programs.shortcuts.replay
         member.on_retire += [self._programs.clear, self.gpu.release]
 
     def collective(self, stages: Stages, x: Tree, out: Tree, async_op: bool, workspace: Workspace | None = None) -> Any:
@@ -84,7 +84,7 @@ class Calls:
             call = read_call(stages, x, out, workspace, later=True)
             return self.member.later(partial(self.perform, call), new_results=out is None)
         try:
-            found = _replay(self._shortcuts, self._wire, stages, x, out)
+            found = self._replay(self._wire, stages, x, out)
         except BaseException as error:
             raise self.interrupted(stages, error, x, out) from None
         if type(found) is not _Tensors:

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "instruction_set.h"
+#include "loops/move_list.h"
 
 namespace distcomm {
 namespace {
@@ -51,7 +52,7 @@ void convert_line(char* dst, const char* src, Element from, Element to, Dim line
   constexpr int64_t kBlock = 512;
   Fold* cast = from.unswapped() == to.unswapped() ? nullptr : loops.find_fold(Op::sum, from.number(), to.number()).plain;
   if (!from.swapped() && !to.swapped() && line.src == from.size() && line.dst == to.size())
-    return cast(dst, &src, 1, line.extent, 1, streaming, {});
+    return cast({&line.extent, 1}, {{dst}, &src, 1, 1, streaming});
   alignas(64) char before[kBlock * 16], after[kBlock * 16];
   const char* source = before;
   char* result = cast ? after : before;
@@ -59,7 +60,7 @@ void convert_line(char* dst, const char* src, Element from, Element to, Dim line
     int64_t count = std::min(kBlock, line.extent - at);
     loops.move_rows(before, src + at * line.src, from.size(), kOnce, {count, line.src, from.size()}, false);
     if (from.swapped()) swap_bytes(before, count, from);
-    if (cast) cast(after, &source, 1, count, 1, false, {});
+    if (cast) cast({&count, 1}, {{after}, &source, 1});
     if (to.swapped()) swap_bytes(result, count, to);
     loops.move_rows(dst + at * line.dst, result, to.size(), kOnce, {count, to.size(), line.dst}, false);
   }
@@ -80,15 +81,14 @@ void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool
   }
 }
 
-void copy_simple(char* dst, const char* src, Element from, Element to, int64_t row, const Dim* dims, int ndim,
-                 bool streaming, const Gaps& gaps = {}) {
+void copy_simple(char* dst, const char* src, Element from, Element to, int64_t row, const Dim* dims, int ndim, bool streaming) {
   if (!(from == to)) {
     Dim line = ndim ? dims[ndim - 1] : kOnce;
     return for_each_index(dims, std::max(ndim - 1, 0),
                           [&](int64_t s, int64_t d) { convert_line(dst + d, src + s, from, to, line, streaming); });
   }
   if (ndim == 0) {
-    if (dst != src) loops.move_bytes(dst, src, row, streaming, gaps);
+    if (dst != src) loops.move_bytes(dst, src, row, streaming);
     return;
   }
   Dim inner = dims[ndim - 1];
@@ -171,6 +171,7 @@ void CopyTable::join_band(Box& box) {
 }
 
 void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
+  MoveList dense(loops.move, streaming);
   for (size_t at = 0; at < boxes_.size(); at += boxes_[at].band) {
     const Box& box = boxes_[at];
     if (box.band > 1) {
@@ -178,12 +179,13 @@ void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
         copy_band(&box, addresses, wire);
     } else if (char* dst = locate(addresses, wire, box.dst, box.dst_offset)) {
       const char* src = locate(addresses, wire, box.src, box.src_offset);
-      const Box& next = boxes_[std::min(at + 1, boxes_.size() - 1)];
-      const Gaps gaps{gap(src + box.row, locate(addresses, wire, next.src, next.src_offset)),
-                      gap(dst + box.row, locate(addresses, wire, next.dst, next.dst_offset))};
-      copy_simple(dst, src, box.from, box.to, box.row, dims_.data() + box.first_dim, box.ndim, streaming, gaps);
+      if (!box.ndim && box.from == box.to)
+        dense.add(dst, src, box.row);
+      else
+        copy_simple(dst, src, box.from, box.to, box.row, dims_.data() + box.first_dim, box.ndim, streaming);
     }
   }
+  dense.flush();
   if (!pieced_.empty()) copy_pieces(addresses, streaming);
 }
 

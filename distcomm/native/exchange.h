@@ -7,37 +7,11 @@
 #include <array>
 #include <optional>
 
-#include "loops/loops.h"
+#include "steps.h"
 #include "stream.h"
 #include "wire.h"
 
 namespace distcomm {
-
-// The form that elements travel in; it indexes Batch::elements.
-enum Form { kInputForm, kPartialForm, kResultForm };
-
-// A source is this rank's own input, a slot in a mate's bank, or a numbered MPI receive.
-constexpr int kFromInput = -1, kFromInbox = -2;
-struct Source {
-  int mate, slot;
-};
-
-struct Step {
-  int stage, lane;
-  std::vector<Source> sources;
-  int reads, writes;  // forms; a step folds if they differ or it has several sources
-  bool keep;
-  int slot;  // in this rank's bank, or -1 if the step sends nothing
-  bool shared;  // a mate reads that slot
-  std::vector<int> remote;
-  bool twinned = false;  // one step sends this rank's input as it is, and another only keeps it
-  std::optional<Source> fetches = {};  // a mate's slot that another step reads, later in the tick
-};
-
-struct Receive {
-  int stage, lane, peer, form;  // the stage is the sender's
-  bool only_kept;
-};
 
 // The tensors of one dtype.
 struct Batch {

@@ -15,13 +15,13 @@ namespace distcomm {
   FindFold find_fold;                                                           \
   FindAddCopies find_add_copies;                                                \
   MoveBytes move_bytes;                                                         \
-  MoveTwice move_twice;                                                         \
+  Move move;                                                                    \
   MoveRows move_rows;                                                           \
   MoveColumns move_columns;                                                     \
   MovePieces move_pieces;                                                       \
   Weave weave;                                                                  \
   Unweave unweave;                                                              \
-  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move_twice, \
+  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move,       \
                       move_rows, move_columns, move_pieces, weave, unweave};    \
   }
 

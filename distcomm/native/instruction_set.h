@@ -13,7 +13,7 @@ struct Loops {
   FindFold* find_fold;
   FindAddCopies* find_add_copies;
   MoveBytes* move_bytes;
-  MoveTwice* move_twice;
+  Move* move;
   MoveRows* move_rows;
   MoveColumns* move_columns;
   MovePieces* move_pieces;

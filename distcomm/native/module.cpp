@@ -9,17 +9,13 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "exchange.h"
 #include "instruction_set.h"
-#include "overlap.h"
-#include "sum_table.h"
+#include "replay.h"
 
 using namespace distcomm;
 using namespace nb::literals;
 
 namespace {
-
-constexpr int64_t kWorthReleasingGil = 64 << 10;
 
 using Triples = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig>;
 
@@ -76,84 +72,6 @@ Batch read_batch(nb::handle batch, const std::shared_ptr<const Parts>& parts) {
           each(batch.attr("inputs"), read_stream), each(batch.attr("outputs"), read_stream)};
 }
 
-void copy(const CopyTable& table, const Tensors& tensors) {
-  std::optional<nb::gil_scoped_release> released;
-  if (table.bytes() >= kWorthReleasingGil) released.emplace();
-  const bool streaming = worth_streaming(table.bytes());
-  LoopScope scope(streaming);
-  table.copy(tensors.addresses.data(), nullptr, streaming);
-}
-
-void sum(const SumTable& table, const Tensors& tensors) {
-  nb::gil_scoped_release released;
-  LoopScope scope(false);
-  table.sum(tensors.addresses.data());
-}
-
-// Runs `body` as the one thread inside the wire, without the GIL.
-template <class Body>
-bool enter(Wire& wire, Body body) {
-  struct Leave {
-    Wire& wire;
-    ~Leave() { wire.running = false; }
-  } leave{wire};
-  wire.running = true;
-  nb::gil_scoped_release released;
-  try {
-    return body();
-  } catch (...) {
-    wire.abandon_messages();
-    ++wire.claims;  // for good: the ranks are out of step
-    throw;
-  }
-}
-
-bool exchange(const Exchange& exchange, Wire& wire, const Tensors& tensors) {
-  return enter(wire, [&] { return exchange.run(wire, tensors.addresses.data(), tensors.in_place); });
-}
-
-// A whole plan that is one compiled call, on host memory.
-struct Shortcut {
-  std::shared_ptr<OverlapCheck> check;
-  using Job = std::variant<std::shared_ptr<CopyTable>, std::shared_ptr<SumTable>, std::shared_ptr<Exchange>>;
-  Job job;
-  nb::object allocate, finish;  // as the methods of distcomm/tensors/results.py; None if there is nothing to do
-
-  bool run(Wire* wire, Tensors& tensors) const {
-    if (auto* table = std::get_if<0>(&job)) return copy(**table, tensors), true;
-    if (auto* table = std::get_if<1>(&job)) return sum(**table, tensors), true;
-    if (wire->claims || wire->running) return false;
-    tensors.refused = !exchange(*std::get<2>(job), *wire, tensors);
-    wire->finished += !tensors.refused;
-    return !tensors.refused;
-  }
-
-  // The call's result. Null if it must take the way through Python, which knows what to do about any failure.
-  nb::object call(Wire* wire, Tensors& tensors, nb::handle out) const {
-    const bool allocates = !allocate.is_none();
-    nb::object result = allocates ? nb::steal(PyObject_CallNoArgs(allocate.ptr())) : nb::borrow(out);
-    if (!result) {
-      if (!PyErr_ExceptionMatches(PyExc_MemoryError)) throw nb::python_error();
-      return PyErr_Clear(), result;
-    }
-    if (allocates) tensors.append(result);
-    if ((allocates || check->suspects(tensors).empty()) && run(wire, tensors))
-      return finish.is_none() ? result : finish(std::move(tensors), result);
-    if (allocates) tensors.drop_outputs();
-    return {};
-  }
-};
-
-nb::object replay(nb::dict shortcuts, Wire* wire, nb::handle arguments, nb::handle inputs, nb::handle outputs) {
-  Tensors tensors(arguments, inputs, outputs);
-  if (PyObject* found = PyDict_GetItem(shortcuts.ptr(), tensors.signature.bytes().ptr())) {
-    nb::object held = nb::borrow(found);
-    const Shortcut& shortcut = *nb::inst_ptr<Shortcut>(held);
-    if (nb::object result = shortcut.call(wire, tensors, outputs)) return result;
-  }
-  return nb::cast(std::move(tensors));
-}
-
 // The process will end with `code` once the interpreter has, ahead of what other modules gave to Py_AtExit.
 void skip_exit_functions(int code) {
   static int chosen;
@@ -175,7 +93,6 @@ NB_MODULE(_native, m) {
   m.def("know_basics", know_basics);
   m.def("know_cupy", know_cupy);
   m.def("know_torch", know_torch);
-  m.def("replay", replay, "shortcuts"_a, "wire"_a.none(), "arguments"_a, "inputs"_a.none(), "outputs"_a.none());
 
   nb::class_<Tensors>(m, "Tensors")
       .def(nb::init<nb::handle, nb::handle, nb::handle>(), "arguments"_a.none(), "inputs"_a.none(), "outputs"_a.none())
@@ -230,7 +147,7 @@ NB_MODULE(_native, m) {
               watch(number, seconds);
             });
       })
-      .def("agree", [](Wire& self, uint64_t digest) { return enter(self, [&] { return self.agree(digest); }); })
+      .def("agree", agree)
       .def_prop_ro("swaps_banks", &Wire::swaps_banks)
       .def_rw("finished", &Wire::finished)
       .def_ro("waited", &Wire::waited)
@@ -252,4 +169,9 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::shared_ptr<OverlapCheck>, Shortcut::Job, nb::object, nb::object>(), "check"_a, "job"_a,
            "allocate"_a.none(), "finish"_a.none())
       .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a);
+
+  nb::class_<Shortcuts>(m, "Shortcuts")
+      .def(nb::init<>())
+      .def("put", &Shortcuts::put, "signature"_a, "shortcut"_a.none())
+      .def("replay", &Shortcuts::replay, "wire"_a.none(), "arguments"_a, "inputs"_a.none(), "outputs"_a.none());
 }

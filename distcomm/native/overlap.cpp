@@ -22,8 +22,7 @@ std::vector<std::pair<int, int>> OverlapCheck::suspects(Tensors& tensors) {
       for (int earlier = 0; earlier < output; ++earlier) compare(earlier, output);
     return found;
   }
-  const Hash placement = tensors.placement();
-  if (placement == cleared_) {
+  if (tensors.addresses == cleared_) {
     tensors.in_place = cleared_in_place_;
     return found;
   }
@@ -42,7 +41,7 @@ std::vector<std::pair<int, int>> OverlapCheck::suspects(Tensors& tensors) {
     if (slot >= inputs) meet(open_inputs);
     (slot < inputs ? open_inputs : open_outputs).push_back(slot);
   }
-  if (found.empty()) cleared_ = placement, cleared_in_place_ = tensors.in_place;
+  if (found.empty()) cleared_ = tensors.addresses, cleared_in_place_ = tensors.in_place;
   return found;
 }
 

@@ -22,7 +22,7 @@ class OverlapCheck {
 
  private:
   std::vector<Alias> aliases_;
-  Hash cleared_{0, 0};  // the last placement that had no suspect
+  std::vector<char*> cleared_;  // the last addresses that had no suspect
   bool cleared_in_place_ = false;
 };
 

@@ -12,9 +12,6 @@ namespace distcomm {
 // Base addresses of a call's tensors, by slot. A null output is tied to another one and is skipped.
 using Addresses = char* const*;
 
-// Bytes from one address to another in any tensor; 0 if either is unknown.
-inline int64_t gap(const char* from, const char* to) { return from && to ? (uintptr_t)to - (uintptr_t)from : 0; }
-
 // A negative slot is not in memory: it stands for whichever chunk is being packed or unpacked.
 inline bool on_wire(int slot) { return slot < 0; }
 

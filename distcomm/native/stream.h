@@ -40,6 +40,7 @@ class Stream {
    public:
     Cursor() = default;
     Cursor(const Stream& stream, int64_t position, Addresses addresses);
+    explicit operator bool() const { return segment_; }
     int64_t available() const { return segment_->position + segment_->bytes - position_; }
     // Null unless the next available() bytes lie densely in memory.
     char* dense() const {

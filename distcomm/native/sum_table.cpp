@@ -79,7 +79,7 @@ class Adder {
       gather[0] = {some, copies.src, bytes};
       if (!in_place) copy_strided(gathered, src, box_.element, partial_, gather, box_.ndim + 1, false);
       for (int j = 0; j < some; ++j) sources[1 + j] = in_place ? src + j * copies.src : gathered + j * bytes;
-      fold(totals, sources, some + 1, count_, 1, false, {});
+      fold({&count_, 1}, {{totals}, sources, (int)some + 1});
     }
   }
 

@@ -61,6 +61,16 @@ enum Mark : uint64_t { kNone = 1ull << 60, kInt, kFloat, kText, kBytes, kSequenc
 
 struct Stop {};
 
+// The last call's room, which spares a short call its allocations. Guarded by the GIL.
+constexpr size_t kMostSpare = 4096;
+struct {
+  std::vector<nb::object> arrays;
+  std::vector<char*> addresses;
+  std::vector<Span> spans;
+
+  void swap(Tensors& tensors) { arrays.swap(tensors.arrays), addresses.swap(tensors.addresses), spans.swap(tensors.spans); }
+} spare;
+
 }  // namespace
 
 void Hash::add(const void* data, size_t bytes) {
@@ -280,6 +290,7 @@ class Reader {
 };
 
 Tensors::Tensors(nb::handle arguments, nb::handle input_tree, nb::handle output_tree) {
+  spare.swap(*this);
   size_t expected = 4 + (PyList_Check(input_tree.ptr()) ? 2 * Py_SIZE(input_tree.ptr()) : 0);
   arrays.reserve(expected), addresses.reserve(expected), spans.reserve(expected);
   Reader reader(*this);
@@ -303,6 +314,11 @@ Tensors::Tensors(nb::handle arguments, nb::handle input_tree, nb::handle output_
     failure = nb::borrow(error.value());
   } catch (Stop) {
   }
+}
+
+Tensors::~Tensors() {
+  arrays.clear(), addresses.clear(), spans.clear();
+  if (arrays.capacity() > spare.arrays.capacity() && arrays.capacity() <= kMostSpare) spare.swap(*this);
 }
 
 void Tensors::drop_outputs() { arrays.resize(inputs), addresses.resize(inputs), spans.resize(inputs); }

@@ -45,6 +45,7 @@ class Tensors {
   Tensors(nb::handle arguments, nb::handle inputs, nb::handle outputs);
   Tensors(const Tensors&) = default;
   Tensors(Tensors&&) = default;
+  ~Tensors();
 
   // Gives the next slots to arrays that distcomm allocated.
   void append(nb::handle arrays);

@@ -1,6 +1,7 @@
 // The reduce engine's inner loop.
 #include "loops.h"
 #include "numbers.h"
+#include "trail.h"
 
 namespace distcomm::INSTRUCTION_SET {
 namespace {
@@ -83,79 +84,107 @@ struct Loop {
     }
   }
 
-  static ALWAYS_INLINE Out vector_at(int64_t i, const char* const* srcs, int sources, int divisor) {
-    return Kernel::fold([&](int s) { return load<In>(srcs[s] + i * kInSize); }, sources, divisor);
-  }
+  // kSources is 0 if it is not known.
+  template <int kSources, bool kRefills>
+  class Pass {
+   public:
+    ALWAYS_INLINE Pass(Stretches stretches, const Folding& folding)
+        : trail_(stretches), dst_{folding.dst}, own_{{const_cast<char*>(folding.srcs[folding.own]), folding.own_starts}},
+          fresh_{folding.fresh}, srcs_(folding.srcs), sources_(kSources ? kSources : folding.sources), own_index_(folding.own),
+          divisor_(folding.divisor), streaming_(folding.streaming) {
+      if (kSources == 2) other_ = const_cast<char*>(srcs_[!own_index_]);
+      for (int64_t stretch = 0, begin = 0, end; stretch < stretches.count; ++stretch, begin = end) {
+        end = begin + length(stretches, stretch);
+        to_ = origin(dst_.places, stretch, begin * kOutSize);
+        srcs_[own_index_] = origin(own_.places, stretch, begin * kInSize);
+        if (kSources == 2) pair_[0] = srcs_[0], pair_[1] = srcs_[1];
+        if (kRefills) refill_ = origin(fresh_.places, stretch, begin * kInSize);
+        fold(begin, end);
+      }
+    }
 
-  // Folds whole lines from `i` on, and returns where they end.
-  template <bool kStreaming, bool kRefills>
-  static ALWAYS_INLINE int64_t lines(char* dst, const char* const* srcs, int sources, int64_t i, int64_t count,
-                                     int divisor, Gaps gaps, Refill refill) {
-    // Refilling cuts pieces where either of two streams has a gap, so a long look would often miss the other's.
-    const int64_t ahead = (kRefills && count * kInSize < 4 * kAhead ? kAhead / 2 : kAhead) / kInSize;
-    const char* own = kRefills ? srcs[srcs[0] == refill.slot] : nullptr;
-    auto fold_until = [&](int64_t stop, Gaps crossed, int64_t fresh_gap) __attribute__((always_inline)) {
-      for (; i + kStep <= stop; i += kStep) {
-        const int64_t next = (i + ahead) * kInSize;
-        if (!kStreaming) prefetch_to_write(dst, (i + ahead) * kOutSize + crossed.dst);
-        if (kRefills)
-          prefetch(own, next + crossed.src), prefetch_to_write(refill.slot, next), prefetch(refill.fresh, next + fresh_gap);
-        else
-          for (int s = 0; s < sources; ++s) prefetch(srcs[s], next + (s == gaps.source ? crossed.src : 0));
+   private:
+    ALWAYS_INLINE void fold(int64_t begin, int64_t end) {
+      const char* start = to_ + begin * kOutSize;
+      if (end - begin < kStep) {
+        edge(begin, end);
+      } else if (streaming_ && end - begin >= 16 * kLine && (uintptr_t)start % kOutSize == 0) {
+        const int64_t aligned = begin + bytes_to_line(start) / kOutSize;
+        edge(begin, aligned);
+        edge(lines<true>(aligned, end), end);
+      } else {
+        // The first vector and the last line overlap the aligned lines between them. They are folded first and stored
+        // last, since a source may be overwritten.
+        const Out first = vector_at(begin);
+        Out last[kVectors];
+        for (int v = 0; v < kVectors; ++v) last[v] = vector_at(end - kStep + v * kLanes);
+        lines<false>(begin + -(uintptr_t)start % sizeof(Out) / kOutSize, end);
+        store(to_ + begin * kOutSize, first), refill(begin, 1);
+        for (int v = 0; v < kVectors; ++v) store(to_ + (end - kStep + v * kLanes) * kOutSize, last[v]);
+        refill(end - kStep, kVectors);
+      }
+      fetch(end, !streaming_);
+    }
+
+    // Folds whole lines, and returns where they end.
+    template <bool kStreaming>
+    ALWAYS_INLINE int64_t lines(int64_t i, int64_t end) {
+      for (; i + kStep <= end; i += kStep) {
+        fetch(i, !kStreaming);
         Out results[kVectors];
-        for (int v = 0; v < kVectors; ++v) results[v] = vector_at(i + v * kLanes, srcs, sources, divisor);
+        for (int v = 0; v < kVectors; ++v) results[v] = vector_at(i + v * kLanes);
         for (int v = 0; v < kVectors; ++v) {
-          char* to = dst + (i + v * kLanes) * kOutSize;
+          char* to = to_ + (i + v * kLanes) * kOutSize;
           kStreaming ? stream(to, results[v]) : store(to, results[v]);
         }
-        if (kRefills) refill_vectors(refill, i, kVectors);
+        refill(i, kVectors);
       }
-    };
-    for (bool near_end = false; i + kStep <= count; near_end = true)
-      fold_until(near_end ? count : count - ahead, near_end ? gaps : Gaps{}, near_end ? refill.gap : 0);
-    return i;
-  }
-
-  static ALWAYS_INLINE void refill_vectors(Refill refill, int64_t i, int vectors) {
-    for (int v = 0; v < vectors; ++v)
-      store(refill.slot + (i + v * kLanes) * kInSize, load<In>(refill.fresh + (i + v * kLanes) * kInSize));
-  }
-
-  template <bool kRefills>
-  static ALWAYS_INLINE void whole(char* dst, const char* const* srcs, int sources, int64_t count, int divisor,
-                                  bool streaming, const Gaps& gaps, const Refill& refill) {
-    auto edge = [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
-      partial(dst, srcs, sources, begin, end, divisor);
-      if (kRefills) memcpy(refill.slot + begin * kInSize, refill.fresh + begin * kInSize, (end - begin) * kInSize);
-    };
-    if (count < kStep) return edge(0, count);
-    if (streaming && count >= 16 * kLine && (uintptr_t)dst % kOutSize == 0) {
-      const int64_t begin = bytes_to_line(dst) / kOutSize;
-      edge(0, begin);
-      return edge(lines<true, kRefills>(dst, srcs, sources, begin, count, divisor, gaps, refill), count);
+      return i;
     }
-    // The first vector and the last line overlap the aligned lines between them. They are folded first and stored last,
-    // since a source may be overwritten.
-    const Out first = vector_at(0, srcs, sources, divisor);
-    Out last[kVectors];
-    for (int v = 0; v < kVectors; ++v) last[v] = vector_at(count - kStep + v * kLanes, srcs, sources, divisor);
-    lines<false, kRefills>(dst, srcs, sources, -(uintptr_t)dst % sizeof(Out) / kOutSize, count, divisor, gaps, refill);
-    store(dst, first);
-    for (int v = 0; v < kVectors; ++v) store(dst + (count - kStep + v * kLanes) * kOutSize, last[v]);
-    if (kRefills) refill_vectors(refill, 0, 1), refill_vectors(refill, count - kStep, kVectors);
-  }
 
-  static void plain(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
-    if (sources != 2) return whole<false>(dst, srcs, sources, count, divisor, streaming, gaps, {});
-    const char* pair[2] = {srcs[0], srcs[1]};  // a local copy stays in registers
-    whole<false>(dst, pair, 2, count, divisor, streaming, gaps, {});
-  }
+    ALWAYS_INLINE Out vector_at(int64_t i) const {
+      return Kernel::fold([&](int s) { return load<In>((kSources == 2 ? pair_ : srcs_)[s] + i * kInSize); }, sources(), divisor_);
+    }
 
-  static void refilling(char* dst, const char* const* srcs, int64_t count, int divisor, bool streaming, const Gaps& gaps,
-                        const Refill& refill) {
-    const char* pair[2] = {srcs[0], srcs[1]};
-    whole<true>(dst, pair, 2, count, divisor, streaming, gaps, refill);
+    ALWAYS_INLINE void refill(int64_t i, int vectors) {
+      for (int v = 0; kRefills && v < vectors; ++v)
+        store(other_ + (i + v * kLanes) * kInSize, load<In>(refill_ + (i + v * kLanes) * kInSize));
+    }
+
+    ALWAYS_INLINE void edge(int64_t begin, int64_t end) {
+      partial(to_, srcs_, sources(), begin, end, divisor_);
+      if (kRefills) memcpy(other_ + begin * kInSize, refill_ + begin * kInSize, (end - begin) * kInSize);
+    }
+
+    ALWAYS_INLINE void fetch(int64_t i, bool cached) {
+      i += kAhead / kInSize;
+      trail_.reach(i, own_, fresh_, dst_);
+      own_.fetch(i), fresh_.fetch(i);
+      if (cached) dst_.fetch(i);
+      if (kRefills) prefetch_to_write(other_, i * kInSize);
+      else if (kSources == 2) prefetch(other_, i * kInSize);
+      for (int s = 0; !kSources && s < sources_; ++s)
+        if (s != own_index_) prefetch(srcs_[s], i * kInSize);
+    }
+
+    ALWAYS_INLINE int sources() const { return kSources ? kSources : sources_; }
+
+    Trail trail_;
+    Track<kWritten, kOutSize> dst_;
+    Track<kRead, kInSize> own_;
+    Track<kRefills ? kRead : kUnused, kInSize> fresh_;
+    const char** srcs_;
+    const int sources_, own_index_, divisor_;
+    const bool streaming_;
+    // The origins of the stretch in hand. Copies of a pair's stay in registers.
+    char *to_ = nullptr, *other_ = nullptr, *refill_ = nullptr;
+    const char* pair_[2] = {};
+  };
+
+  static void plain(const Stretches& stretches, const Folding& folding) {
+    folding.sources == 2 ? (void)Pass<2, false>(stretches, folding) : (void)Pass<0, false>(stretches, folding);
   }
+  static void refilling(const Stretches& stretches, const Folding& folding) { Pass<2, true>(stretches, folding); }
 };
 
 // Sums are what whole models are reduced with; each refilling loop adds to the time of the build.
@@ -167,22 +196,28 @@ constexpr Folds folds() {
 }
 
 template <class T>
-void complex_sum(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps) {
-  folds<Op::sum, Plain<T>>().plain(dst, srcs, sources, 2 * count, divisor, streaming, gaps);
+void complex_sum(const Stretches& stretches, const Folding& folding) {
+  folds<Op::sum, Plain<T>>().plain({stretches.lengths, stretches.count, stretches.shift + 1}, folding);
 }
 
 template <class T>
-void complex_prod(char* dst, const char* const* srcs, int sources, int64_t count, int, bool, const Gaps&) {
+void complex_prod(const Stretches& stretches, const Folding& folding) {
   struct Complex {
     T re, im;
   };
-  for (int64_t at = 0; at < count * (int64_t)sizeof(Complex); at += sizeof(Complex)) {
-    auto a = load<Complex>(srcs[0] + at);
-    for (int s = 1; s < sources; ++s) {
-      auto b = load<Complex>(srcs[s] + at);
-      a = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+  const char** srcs = folding.srcs;
+  const Places own{const_cast<char*>(srcs[folding.own]), folding.own_starts};
+  for (int64_t stretch = 0, at = 0; stretch < stretches.count; ++stretch) {
+    char* dst = origin(folding.dst, stretch, at);
+    srcs[folding.own] = origin(own, stretch, at);
+    for (const int64_t end = at + length(stretches, stretch) * sizeof(Complex); at < end; at += sizeof(Complex)) {
+      auto a = load<Complex>(srcs[0] + at);
+      for (int s = 1; s < folding.sources; ++s) {
+        auto b = load<Complex>(srcs[s] + at);
+        a = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+      }
+      store(dst + at, a);
     }
-    store(dst + at, a);
   }
 }
 

@@ -8,32 +8,38 @@
 
 namespace distcomm {
 
-// Bytes from the end of a dense piece to the start of the one that is handled next. Prefetching follows them, which
-// matters for many small tensors. It is passed by reference: a copy would wait for the last piece's stores.
-struct Gaps {
-  int64_t src = 0, dst = 0;
-  int source = 0;  // the one of a fold's that has the gap
-  int64_t wanted = 0;  // if not 0, a streaming move fetches the bytes this far from dst, while its stores drain
-  bool claims = false;  // a move's source will be overwritten next, so its lines are fetched for writing
+// Elements that lie densely on every side of a loop. A list has at least one stretch, and no stretch is empty.
+constexpr int kMostStretches = 256;
+struct Stretches {
+  const int64_t* lengths;
+  int64_t count;
+  int shift = 0;  // each length counts 2^shift of the loop's elements
+};
+
+// Where one side's stretches lie: each at its own start, or end to end from the first.
+struct Places {
+  char* first = nullptr;
+  char* const* starts = nullptr;
 };
 
 // dst[i] = (srcs[0][i] op srcs[1][i] op ...) / divisor, left to right, rounded once. dst may be one of srcs.
 // With one source this is a cast.
-using Fold = void(char* dst, const char* const* srcs, int sources, int64_t count, int divisor, bool streaming, const Gaps& gaps);
-
-// A fold of two sources that also overwrites one, `slot`, with as much from `fresh`. The processor then fetches all
-// four streams at once, which is faster than a fold and then a move.
-struct Refill {
-  char* slot;
-  const char* fresh;
-  int64_t gap;  // of `fresh`
+struct Folding {
+  Places dst;
+  const char** srcs;
+  int sources, divisor = 1;
+  bool streaming = false;
+  int own = 0;  // the one source that may have starts; the loop then overwrites its entry in `srcs`
+  char* const* own_starts = nullptr;
+  // Only for a refilling loop, which has two sources and overwrites the other one with these. The processor then
+  // fetches all four sides at once, which is faster than a fold and then a move.
+  Places fresh = {};
 };
-using FoldAndRefill = void(char* dst, const char* const* pair, int64_t count, int divisor, bool streaming, const Gaps& gaps,
-                           const Refill& refill);
+using Fold = void(const Stretches& stretches, const Folding& folding);
 
 struct Folds {
   Fold* plain;
-  FoldAndRefill* refilling;  // may be null
+  Fold* refilling;  // may be null
 };
 using FindFold = Folds(Op op, Number from, Number to);
 
@@ -46,9 +52,18 @@ using AddCopies = void(char* totals, const char* src, const int64_t* offsets, in
                        int subtotals);
 using FindAddCopies = AddCopies*(Number from);
 
-using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming, const Gaps& gaps);
-// One pass that waits for both destinations at once is faster than two. `echo` has no gaps.
-using MoveTwice = void(char* dst, char* echo, const char* src, int64_t bytes, const Gaps& gaps);
+using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming);
+
+// Its elements are bytes. One pass that waits for several sides at once is faster than several passes.
+struct Moving {
+  Places dst, src;
+  bool streaming = false;
+  Places fresh = {};    // if given, these overwrite the source once it is read
+  Places echo = {};     // if given, gets `fresh` too, or else the source. Not with `streaming`
+  bool claims = false;  // the source will be overwritten soon, so its lines are fetched for writing
+  const char* wanted = nullptr;  // a streaming move fetches as many bytes from here, while its stores drain
+};
+using Move = void(const Stretches& stretches, const Moving& moving);
 
 // Copies outer.extent x inner.extent rows of `bytes` each.
 using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming);

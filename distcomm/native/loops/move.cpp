@@ -1,7 +1,8 @@
 // The copy engine's inner loops for dense bytes and for rows of them.
 #include "../processor.h"
 #include "loops.h"
-#include "vectors.h"
+#include "move_list.h"
+#include "trail.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -12,6 +13,7 @@ using Bytes = Vector<char, kVectorBytes>;
 // glibc copies with `rep movsb`. AMD's processors run that up to 20 times slower at some distances between the two,
 // and Skylake servers keep too few lines in flight without prefetches.
 ALWAYS_INLINE bool memcpy_is_quick() { return !is_amd() && !is_skylake_server(); }
+constexpr int64_t kLongMove = 16 << 10;  // bytes; shorter stretches gain more from prefetches that reach the next one
 
 struct Line {
   Bytes parts[kLine / kVectorBytes];
@@ -27,40 +29,6 @@ struct Line {
   }
 };
 
-enum Stores { kStreamed, kCached, kEchoed };
-
-// Moves whole lines from `at` on, and returns where they end.
-template <Stores kStores>
-ALWAYS_INLINE int64_t move_lines(char* dst, char* echo, const char* src, int64_t at, int64_t bytes, Gaps gaps) {
-  // Only the next gap is known, so a short piece cannot look further than its own length past one.
-  const int64_t ahead = gaps.src || (gaps.dst && kStores != kStreamed) ? least(bytes, kAhead) : kAhead;
-  auto move_until = [&](int64_t stop, Gaps crossed) {
-    for (; at + kLine <= stop; at += kLine) {
-      gaps.claims ? prefetch_to_write(src, at + ahead + crossed.src) : prefetch(src, at + ahead + crossed.src);
-      if (kStores != kStreamed) prefetch_to_write(dst, at + ahead + crossed.dst);
-      if (kStores == kStreamed && gaps.wanted) prefetch(dst, at + gaps.wanted);
-      if (kStores == kEchoed) prefetch_to_write(echo, at + ahead);
-      const Line line(src + at);
-      kStores == kStreamed ? line.stream_to(dst + at) : line.store_to(dst + at);
-      if (kStores == kEchoed) line.store_to(echo + at);
-    }
-  };
-  move_until(bytes - ahead, {});
-  move_until(bytes, gaps);
-  return at;
-}
-
-// Moves at least a line. The first vector and the last line overlap the aligned lines between them.
-template <Stores kStores>
-ALWAYS_INLINE void move_cached(char* dst, char* echo, const char* src, int64_t bytes, const Gaps& gaps) {
-  store(dst, load<Bytes>(src));
-  if (kStores == kEchoed) store(echo, load<Bytes>(src));
-  move_lines<kStores>(dst, echo, src, -(uintptr_t)dst % kVectorBytes, bytes, gaps);
-  const Line last(src + bytes - kLine);
-  last.store_to(dst + bytes - kLine);
-  if (kStores == kEchoed) last.store_to(echo + bytes - kLine);
-}
-
 // Streaming these too lets neighbouring pieces complete each other's lines, which are then never fetched.
 ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
   const uintptr_t bounds = (uintptr_t)dst | bytes;
@@ -72,31 +40,113 @@ ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
     memcpy(dst, src, bytes);
 }
 
-}  // namespace
-
-void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming, const Gaps& gaps) {
-  if (streaming && bytes >= kVectorBytes) {
-    const int64_t aligned = -(uintptr_t)dst % kVectorBytes;
-    stream_edge(dst, src, aligned);
-    const int64_t end = move_lines<kStreamed>(dst, nullptr, src, aligned, bytes, gaps);
-    stream_edge(dst + end, src + end, bytes - end);
-  } else if (bytes < kLine || memcpy_is_quick()) {
-    memcpy(dst, src, bytes);
-  } else {
-    move_cached<kCached>(dst, nullptr, src, bytes, gaps);
+template <bool kStreaming, bool kRefills, bool kEchoes, bool kClaims = kRefills>
+class Mover {
+ public:
+  ALWAYS_INLINE Mover(Stretches stretches, const Moving& moving)
+      : trail_(stretches), dst_{moving.dst}, src_{moving.src}, fresh_{moving.fresh}, echo_{moving.echo},
+        wanted_(moving.wanted), alone_(stretches.count == 1) {
+    for (int64_t stretch = 0, begin = 0, end; stretch < stretches.count; ++stretch, begin = end) {
+      end = begin + length(stretches, stretch);
+      to_ = origin(dst_.places, stretch, begin), from_ = origin(src_.places, stretch, begin);
+      if (kRefills) refill_ = origin(fresh_.places, stretch, begin);
+      if (kEchoes) again_ = origin(echo_.places, stretch, begin);
+      if (kRefills || kEchoes || to_ != from_) move(begin, end);
+    }
   }
+
+ private:
+  ALWAYS_INLINE void move(int64_t begin, int64_t end) {
+    // Streaming the halves of a line in two turns of the loop costs a quarter of the speed.
+    const int64_t bytes = end - begin, aligned = begin + -(uintptr_t)(to_ + begin) % (kStreaming ? kLine : kVectorBytes);
+    if (bytes < kLine || (!kStreaming && !kRefills && (alone_ || bytes >= kLongMove) && memcpy_is_quick())) {
+      edge(begin, end);
+      if (alone_) return;
+    } else if (kStreaming) {
+      edge(begin, aligned);
+      edge(lines(aligned, end), end);
+    } else {
+      // The first and the last line overlap the aligned lines between them. They are read first and written last,
+      // since the source may be overwritten.
+      const Line first(from_ + begin), last(from_ + end - kLine);
+      lines(aligned, end);
+      write(begin, first);
+      write(end - kLine, last);
+    }
+    fetch(end);
+  }
+
+  // Moves whole lines, and returns where they end.
+  ALWAYS_INLINE int64_t lines(int64_t at, int64_t end) {
+    for (; at + kLine <= end; at += kLine) {
+      fetch(at);
+      if (kStreaming && wanted_) prefetch(wanted_, at);
+      write(at, Line(from_ + at));
+    }
+    return at;
+  }
+
+  ALWAYS_INLINE void write(int64_t at, const Line& read) {
+    kStreaming ? read.stream_to(to_ + at) : read.store_to(to_ + at);
+    if constexpr (kRefills) {
+      const Line fresh(refill_ + at);
+      fresh.store_to(from_ + at);
+      if (kEchoes) fresh.store_to(again_ + at);
+    } else if (kEchoes) {
+      read.store_to(again_ + at);
+    }
+  }
+
+  ALWAYS_INLINE void edge(int64_t begin, int64_t end) {
+    if (kStreaming) stream_edge(to_ + begin, from_ + begin, end - begin);
+    if (!kStreaming && to_ != from_) memcpy(to_ + begin, from_ + begin, end - begin);
+    if (kRefills) memcpy(from_ + begin, refill_ + begin, end - begin);
+    if (kEchoes) memcpy(again_ + begin, from_ + begin, end - begin);
+  }
+
+  ALWAYS_INLINE void fetch(int64_t at) {
+    at += kAhead;
+    trail_.reach(at, src_, dst_, fresh_, echo_);
+    src_.fetch(at), dst_.fetch(at), fresh_.fetch(at), echo_.fetch(at);
+  }
+
+  Trail trail_;
+  Track<kStreaming ? kUnused : kWritten> dst_;
+  Track<kClaims ? kWritten : kRead> src_;
+  Track<kRefills ? kRead : kUnused> fresh_;
+  Track<kEchoes ? kWritten : kUnused> echo_;
+  const char* wanted_;
+  const bool alone_;
+  char *to_ = nullptr, *from_ = nullptr, *refill_ = nullptr, *again_ = nullptr;  // the origins of the stretch in hand
+};
+
+template <bool... kOptions>
+__attribute__((noinline)) void move_with(const Stretches& stretches, const Moving& moving) {
+  Mover<kOptions...>(stretches, moving);
 }
 
-void move_twice(char* dst, char* echo, const char* src, int64_t bytes, const Gaps& gaps) {
-  if (bytes >= kLine && !memcpy_is_quick()) return move_cached<kEchoed>(dst, echo, src, bytes, gaps);
-  memcpy(echo, src, bytes);
-  memcpy(dst, echo, bytes);
+}  // namespace
+
+void move(const Stretches& stretches, const Moving& moving) {
+  const bool refills = moving.fresh.first, streaming = moving.streaming;
+  Move* loop = moving.echo.first ? (refills ? move_with<false, true, true> : move_with<false, false, true>)
+               : refills         ? (streaming ? move_with<true, true, false> : move_with<false, true, false>)
+               : moving.claims   ? (streaming ? move_with<true, false, false, true> : move_with<false, false, false, true>)
+                                 : (streaming ? move_with<true, false, false> : move_with<false, false, false>);
+  loop(stretches, moving);
+}
+
+void move_bytes(char* dst, const char* src, int64_t bytes, bool streaming) {
+  if (!streaming && (bytes < kLine || memcpy_is_quick())) return (void)memcpy(dst, src, bytes);
+  const Stretches one{&bytes, 1};
+  const Moving moving{{dst}, {const_cast<char*>(src)}};
+  streaming ? (void)Mover<true, false, false>(one, moving) : (void)Mover<false, false, false>(one, moving);
 }
 
 namespace {
 
-template <class Move>
-ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, Move move) {
+template <class MoveRow>
+ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, MoveRow move) {
   for (int64_t o = 0; o < outer.extent; ++o) {
     char* to = dst + o * outer.dst;
     const char* from = src + o * outer.src;
@@ -158,6 +208,12 @@ ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, 
   move(bytes - kLine);
 }
 
+void move_long_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
+  MoveList list(move, streaming);
+  each_row(dst, src, outer, inner, [&](char* to, const char* from) { list.add(to, from, bytes); });
+  list.flush();
+}
+
 void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner) {
   if (bytes == 1) return move_words<uint8_t>(dst, src, outer, inner);
   if (bytes == 2) return move_words<uint16_t>(dst, src, outer, inner);
@@ -179,9 +235,14 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
   constexpr int64_t kWorthPrefetching = 1 << 20;  // bytes; fewer are likely to be cached
   const int64_t src_ahead = 8 * (inner.src ? inner.src : outer.src);
-  const Gaps gaps{inner.src - bytes, inner.dst - bytes};
-  if (bytes >= 8 * kLine || (streaming && bytes >= 2 * kLine && bytes % 4 == 0 && inner.dst == bytes))
-    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_bytes(to, from, bytes, streaming, gaps); });
+  const bool streams_on = streaming && bytes >= 2 * kLine && inner.dst == bytes;
+  if (bytes < 8 * kLine && streams_on && ((uintptr_t)dst | bytes | outer.dst) % 16 == 0)
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) {
+      for (int64_t at = 0; at < bytes; at += kLine) prefetch(from, at + src_ahead);
+      stream_edge(to, from, bytes);
+    });
+  else if (bytes >= 8 * kLine || (streams_on && bytes % 4 == 0))
+    move_long_rows(dst, src, bytes, outer, inner, streaming);
   else if (bytes >= kLine && inner.dst == bytes && outer.extent * inner.extent * bytes >= kWorthPrefetching)
     each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_row_of_lines(to, from, bytes, src_ahead); });
   else
@@ -219,7 +280,7 @@ void move_pieces(const DensePieces* runs, int64_t count, bool streaming) {
         for (int at = 0; at < kShort; at += kVectorBytes)
           if (at < fixed) store(dst + at, load<Bytes>(src + at));
       } else {
-        move_bytes(dst, src, bytes, streaming, {});
+        move_bytes(dst, src, bytes, streaming);
       }
     }
 }

@@ -142,7 +142,7 @@ void weave(char* woven, int64_t pitch, char* const* strands, int count, int64_t 
     with_word(size, [&](auto word) { weave_tile<decltype(word)>(target, strands, count, begin, rows); });
     if (direct) continue;
     if (pitch == row)
-      move_bytes(woven + begin * pitch, tile, rows * row, streaming, {});
+      move_bytes(woven + begin * pitch, tile, rows * row, streaming);
     else
       move_rows(woven + begin * pitch, tile, row, {1, 0, 0}, {rows, row, pitch}, streaming);
   }
@@ -159,7 +159,7 @@ void unweave(char* woven, int64_t pitch, char* const* strands, int count, int64_
     for (int j = 0; j < count; ++j) targets[j] = direct && strands[j] ? strands[j] + begin * size : tile + j * row;
     with_word(size, [&](auto word) { unweave_tile<decltype(word)>(targets, woven + begin * pitch, pitch, count, rows); });
     for (int j = 0; j < count && !direct; ++j)
-      if (strands[j]) move_bytes(strands[j] + begin * size, targets[j], rows * size, streaming, {});
+      if (strands[j]) move_bytes(strands[j] + begin * size, targets[j], rows * size, streaming);
   }
 }
 

@@ -1,0 +1,93 @@
+#include "replay.h"
+
+#include <cstring>
+
+#include "instruction_set.h"
+
+namespace distcomm {
+namespace {
+
+constexpr int64_t kWorthReleasingGil = 64 << 10;
+
+// Runs `body` as the one thread inside the wire, without the GIL.
+template <class Body>
+bool enter(Wire& wire, Body body) {
+  struct Leave {
+    Wire& wire;
+    ~Leave() { wire.running = false; }
+  } leave{wire};
+  wire.running = true;
+  nb::gil_scoped_release released;
+  try {
+    return body();
+  } catch (...) {
+    wire.abandon_messages();
+    ++wire.claims;  // for good: the ranks are out of step
+    throw;
+  }
+}
+
+}  // namespace
+
+void copy(const CopyTable& table, const Tensors& tensors) {
+  std::optional<nb::gil_scoped_release> released;
+  if (table.bytes() >= kWorthReleasingGil) released.emplace();
+  const bool streaming = worth_streaming(table.bytes());
+  LoopScope scope(streaming);
+  table.copy(tensors.addresses.data(), nullptr, streaming);
+}
+
+void sum(const SumTable& table, const Tensors& tensors) {
+  nb::gil_scoped_release released;
+  LoopScope scope(false);
+  table.sum(tensors.addresses.data());
+}
+
+bool agree(Wire& wire, uint64_t digest) {
+  return enter(wire, [&] { return wire.agree(digest); });
+}
+
+bool exchange(const Exchange& exchange, Wire& wire, const Tensors& tensors) {
+  return enter(wire, [&] { return exchange.run(wire, tensors.addresses.data(), tensors.in_place); });
+}
+
+bool Shortcut::run(Wire* wire, Tensors& tensors) const {
+  if (auto* table = std::get_if<0>(&job)) return copy(**table, tensors), true;
+  if (auto* table = std::get_if<1>(&job)) return sum(**table, tensors), true;
+  if (wire->claims || wire->running) return false;
+  tensors.refused = !exchange(*std::get<2>(job), *wire, tensors);
+  wire->finished += !tensors.refused;
+  return !tensors.refused;
+}
+
+nb::object Shortcut::call(Wire* wire, Tensors& tensors, nb::handle out) const {
+  const bool allocates = !allocate.is_none();
+  nb::object result = allocates ? nb::steal(PyObject_CallNoArgs(allocate.ptr())) : nb::borrow(out);
+  if (!result) {
+    if (!PyErr_ExceptionMatches(PyExc_MemoryError)) throw nb::python_error();
+    return PyErr_Clear(), result;
+  }
+  if (allocates) tensors.append(result);
+  if ((allocates || check->suspects(tensors).empty()) && run(wire, tensors))
+    return finish.is_none() ? result : finish(std::move(tensors), result);
+  if (allocates) tensors.drop_outputs();
+  return {};
+}
+
+void Shortcuts::put(nb::bytes signature, nb::object shortcut) {
+  Hash key;
+  memcpy(&key, signature.c_str(), std::min(signature.size(), sizeof key));
+  const auto old = by_signature_.extract(key);  // freeing it may run any Python code, so that comes last
+  if (!shortcut.is_none()) by_signature_.emplace(key, std::move(shortcut));
+}
+
+nb::object Shortcuts::replay(Wire* wire, nb::handle arguments, nb::handle inputs, nb::handle outputs) const {
+  Tensors tensors(arguments, inputs, outputs);
+  if (const auto found = by_signature_.find(tensors.signature); found != by_signature_.end()) {
+    const nb::object held = found->second;
+    if (nb::object result = nb::inst_ptr<Shortcut>(held)->call(wire, tensors, outputs)) return result;
+  }
+  return nb::cast(std::move(tensors));
+}
+
+}  // namespace distcomm

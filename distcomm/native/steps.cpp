@@ -1,0 +1,46 @@
+#include "steps.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace distcomm {
+namespace {
+
+void find_twins(std::vector<Step>& steps) {
+  for (Step& keeper : steps)
+    if (keeper.passes_input_on() && !keeper.sends())
+      for (Step& sender : steps)
+        if (sender.passes_input_on() && !sender.keep && sender.lane == keeper.lane) sender.twinned = keeper.twinned = true;
+}
+
+// A far mate's slot comes from main memory, and so is best fetched while this rank streams into its own.
+void assign_fetches(std::vector<Step>& steps) {
+  auto packer = steps.begin();
+  for (const Step& reader : steps)
+    for (Source source : reader.sources) {
+      if (reader.sends() || source.mate < 0) continue;
+      packer = std::find_if(packer, steps.end(), [](const Step& step) { return step.shared && step.passes_input_on(); });
+      if (packer == steps.end()) return;
+      packer++->fetches = source;
+    }
+}
+
+void assign_refill(std::vector<Step>& steps) {
+  const auto sends = std::mem_fn(&Step::sends);
+  const auto sender = std::find_if(steps.begin(), steps.end(), sends);
+  if (std::count_if(steps.begin(), steps.end(), sends) != 1 || !sender->passes_input_on() || sender->keep) return;
+  for (Step& reader : steps)
+    for (Source source : reader.sources)
+      if (source.mate >= 0 && source.slot == sender->slot && reader.reads == sender->writes)
+        reader.refiller = sender - steps.begin();
+}
+
+}  // namespace
+
+void pair_up(std::vector<Step>& steps) {
+  find_twins(steps);
+  assign_fetches(steps);
+  assign_refill(steps);
+}
+
+}  // namespace distcomm

@@ -1,0 +1,44 @@
+// One rank's part in a schedule, as distcomm/schedules/routes.py writes it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+namespace distcomm {
+
+// The form that elements travel in; it indexes Batch::elements.
+enum Form { kInputForm, kPartialForm, kResultForm };
+
+// A source is this rank's own input, a slot in a mate's bank, or a numbered MPI receive.
+constexpr int kFromInput = -1, kFromInbox = -2;
+struct Source {
+  int mate, slot;
+};
+
+struct Step {
+  int stage, lane;
+  std::vector<Source> sources;
+  int reads, writes;  // forms
+  bool keep;
+  int slot;     // in this rank's bank, or -1 if the step sends nothing
+  bool shared;  // a mate reads that slot
+  std::vector<int> remote;
+
+  // Set by `pair_up`.
+  bool twinned = false;                // one step sends this rank's input as it is, and another only keeps it
+  std::optional<Source> fetches = {};  // a mate's slot that another step reads, later in the tick
+  int refiller = -1;                   // where ranks swap banks: the step that next writes the slot which this one reads
+
+  bool sends() const { return slot >= 0; }
+  bool passes_input_on() const { return sources.size() == 1 && sources[0].mate == kFromInput && reads == writes; }
+};
+
+struct Receive {
+  int stage, lane, peer, form;  // the stage is the sender's
+  bool only_kept;
+};
+
+// Finds the steps that can do another's work, or fetch its data, in their own loop.
+void pair_up(std::vector<Step>& steps);
+
+}  // namespace distcomm

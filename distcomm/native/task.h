@@ -1,0 +1,33 @@
+// The work of one step on one chunk: from slots and the input, through a fold if need be, to a slot and the output.
+#pragma once
+
+#include "loops/loops.h"
+#include "stream.h"
+
+namespace distcomm {
+
+// A cursor that is not set stands for a side that the task does not have.
+struct Task {
+  int64_t count;  // elements
+  Element reads, writes;
+  const char** sources;  // slots, which the task advances
+  int source_count;
+  int own;  // the source that `input` stands for, or -1
+  Stream::Cursor input, output;
+  char* slot;  // the one to write, or null
+  Folds folds;  // null if the one source is only moved
+  int divisor;
+
+  bool streams_output, streams_slot;
+  bool claims;         // as in Moving
+  const char* wanted;  // likewise
+
+  // Up to `refillable` elements from `fresh` may overwrite the slot that is read, and go to `twin` as well.
+  int64_t refillable = 0;
+  Stream::Cursor fresh = {}, twin = {};
+};
+
+// Returns the number of elements that it refilled, which are the first.
+int64_t perform(const Task& task);
+
+}  // namespace distcomm
