@@ -59,6 +59,8 @@ def test_long_mixed_trees(world, device_kind, name, options):
         ("float16", "sum", "float64"),
         ("int8", "sum", None),
         ("int64", "max", None),
+        ("complex64", "sum", None),
+        ("complex128", "prod", None),
     ],
 )
 def test_reductions_of_many_lengths_over_several_chunks(world, dtype, op, result):
@@ -73,6 +75,21 @@ def test_reductions_of_many_lengths_over_several_chunks(world, dtype, op, result
     assert_same(
         world.all_reduce(mine, op, dtype=result, out=None if result else mine), model.all_reduce(xs, op, dtype=result)
     )
+
+
+@pytest.mark.parametrize("name", ["all_gather", "all_to_all", "all_reduce", "broadcast"])
+@pytest.mark.parametrize("strided", ["nothing", "an input", "an output"])
+def test_hundreds_of_tensors_in_a_chunk(world, name, strided):
+    """More than one call of a loop takes, and then long ones, which a pair moves while it packs the next chunk."""
+    draw = np.random.default_rng(0).choice
+    lengths = [*draw([1, 3, 31, 32, 33, 100], 600), *draw([1, 65, 1001, 30_011], 60)]
+    xs = [[values((n * world.size,), "int16", (rank, i)) for i, n in enumerate(lengths)] for rank in range(world.size)]
+    expected = getattr(model_of(world), name)(xs)
+    mine, out = list(xs[world.rank]), [np.full_like(x, -1) for x in expected]
+    if strided != "nothing":
+        side = mine if strided == "an input" else out
+        side[630] = np.repeat(side[630], 2)[::2]
+    assert_same(getattr(world, name)(mine, out=out), expected)
 
 
 def test_results_that_outgrow_the_cache(world):

@@ -136,6 +136,11 @@ def test_results_too_large_for_the_cache(device_kind, name):
     check_kernel(device_kind, name, large_input(shapes), *args, layouts=("offset",))
 
 
+@pytest.mark.parametrize("width", [32, 36, 37, 128])
+def test_short_rows_too_many_for_the_cache(host, width):
+    check_kernel(host, "repeat", random_bits((1_500_000 // width, width), "float32"), 4, 0, layouts=DENSE)
+
+
 @measures_memory
 @pytest.mark.parametrize("name", OVER_32_MB)
 def test_no_temporary_array(host, name):

@@ -1,0 +1,153 @@
+// The copy engine's inner loops for rows: at fixed strides, side by side, and in ragged pieces.
+#include "line.h"
+#include "loops.h"
+#include "move_list.h"
+
+namespace distcomm::INSTRUCTION_SET {
+
+Move move;
+MoveBytes move_bytes;
+
+namespace {
+
+template <class MoveRow>
+ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, MoveRow move) {
+  for (int64_t o = 0; o < outer.extent; ++o) {
+    char* to = dst + o * outer.dst;
+    const char* from = src + o * outer.src;
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < inner.extent; ++i) move(to + i * inner.dst, from + i * inner.src);
+  }
+}
+
+// Fills at least a line. The first vector and the last line overlap the aligned lines between them.
+template <class Word>
+ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes) {
+  constexpr int64_t size = sizeof(Word);
+  const auto words = Vector<Word, kVectorBytes / size>{} + word;
+  auto fill_line = [&](int64_t at) {
+    for (int part = 0; part < kLine; part += kVectorBytes) store(dst + at + part, words);
+  };
+  store(dst, words);
+  for (int64_t at = -(uintptr_t)dst % kVectorBytes / size * size; at + kLine <= bytes; at += kLine) {
+    prefetch_to_write(dst, at + kAhead);
+    fill_line(at);
+  }
+  fill_line(bytes - kLine);
+}
+
+// Rows of one word. Fixed strides let the compiler vectorise a short fill, a reversal and every other element.
+template <class Word>
+void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim inner) {
+  constexpr int64_t size = sizeof(Word);
+  auto move = [](char* to, const char* from) { store(to, load<Word>(from)); };
+  if (inner.dst == size && inner.extent >= 16) {
+    if (const int64_t bytes = inner.extent * size; inner.src == 0 && bytes >= kLine)
+      return each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { fill(to, load<Word>(from), bytes); });
+    if (inner.src == 0) return each_row(dst, src, outer, {inner.extent, 0, size}, move);
+    if (inner.src == -size) return each_row(dst, src, outer, {inner.extent, -size, size}, move);
+    if (inner.src == 2 * size) return each_row(dst, src, outer, {inner.extent, 2 * size, size}, move);
+  }
+  each_row(dst, src, outer, inner, move);
+}
+
+// Rows of one to two words: the second word overlaps the first.
+template <class Word>
+void move_word_pairs(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner) {
+  int64_t last = bytes - sizeof(Word);
+  each_row(dst, src, outer, inner, [last](char* to, const char* from) {
+    Word head = load<Word>(from), tail = load<Word>(from + last);
+    store(to, head);
+    store(to + last, tail);
+  });
+}
+
+// For a destination that is written in order. The last line overlaps the one before.
+ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, int64_t src_ahead) {
+  auto move = [&](int64_t at) {
+    prefetch(src, at + src_ahead);
+    prefetch_to_write(dst, at + kAhead);
+    Line(src + at).store_to(dst + at);
+  };
+  for (int64_t at = 0; at < bytes - kLine; at += kLine) move(at);
+  move(bytes - kLine);
+}
+
+void move_long_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
+  MoveList list(move, streaming);
+  each_row(dst, src, outer, inner, [&](char* to, const char* from) { list.add(to, from, bytes); });
+  list.flush();
+}
+
+void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner) {
+  if (bytes == 1) return move_words<uint8_t>(dst, src, outer, inner);
+  if (bytes == 2) return move_words<uint16_t>(dst, src, outer, inner);
+  if (bytes == 4) return move_words<uint32_t>(dst, src, outer, inner);
+  if (bytes == 8) return move_words<uint64_t>(dst, src, outer, inner);
+  if (bytes < 4) return move_word_pairs<uint16_t>(dst, src, bytes, outer, inner);
+  if (bytes < 8) return move_word_pairs<uint32_t>(dst, src, bytes, outer, inner);
+  if (bytes < 16) return move_word_pairs<uint64_t>(dst, src, bytes, outer, inner);
+  if (bytes <= 32) return move_word_pairs<Vector<char, 16>>(dst, src, bytes, outer, inner);
+  int64_t last = bytes - kVectorBytes;
+  each_row(dst, src, outer, inner, [last](char* to, const char* from) {
+    for (int64_t at = 0; at < last; at += kVectorBytes) store(to + at, load<Bytes>(from + at));
+    store(to + last, load<Bytes>(from + last));
+  });
+}
+
+}  // namespace
+
+void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
+  constexpr int64_t kWorthPrefetching = 1 << 20;  // bytes; fewer are likely to be cached
+  const int64_t src_ahead = 8 * (inner.src ? inner.src : outer.src);
+  const bool streams_on = streaming && bytes >= 2 * kLine && inner.dst == bytes;
+  if (bytes < 8 * kLine && streams_on && ((uintptr_t)dst | bytes | outer.dst) % 16 == 0)
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) {
+      for (int64_t at = 0; at < bytes; at += kLine) prefetch(from, at + src_ahead);
+      stream_edge(to, from, bytes);
+    });
+  else if (bytes >= 8 * kLine || (streams_on && bytes % 4 == 0))
+    move_long_rows(dst, src, bytes, outer, inner, streaming);
+  else if (bytes >= kLine && inner.dst == bytes && outer.extent * inner.extent * bytes >= kWorthPrefetching)
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_row_of_lines(to, from, bytes, src_ahead); });
+  else
+    move_short_rows(dst, src, bytes, outer, inner);
+}
+
+// Row by row, so that the wide tensor is written in order.
+void move_columns(const Columns* all, int64_t count, int64_t rows, int64_t dst_pitch) {
+  for (int64_t row = 0; row < rows; ++row)
+    for (int64_t index = 0; index < count; ++index) {
+      const Columns columns = all[index];
+      move_row_of_lines(columns.dst + row * dst_pitch, columns.src + row * columns.src_pitch, columns.bytes, 2 * columns.src_pitch);
+    }
+}
+
+// Takes piece i of every run before piece i + 1, so that each tensor is filled in order. A short piece may then be
+// copied with what follows it, which later pieces overwrite: a fixed length spares a mispredicted branch.
+void move_pieces(const DensePieces* runs, int64_t count, bool streaming) {
+  constexpr int64_t kShort = 2 * kLine;
+  int64_t turns = 0, fixed = 0;
+  for (const DensePieces* run = runs; run < runs + count; ++run) {
+    if (run->count > turns) turns = run->count;
+    while (!streaming && fixed < least(run->longest * run->row, kShort)) fixed += kVectorBytes;
+  }
+  for (int64_t turn = 0; turn < turns; ++turn)
+    for (const DensePieces* run = runs; run < runs + count; ++run) {
+      if (turn >= run->count) continue;
+      const Piece piece = run->pieces[turn], last = run->pieces[run->count - 1];
+      prefetch((const char*)(run->pieces + turn), 8 * kLine);  // the data evicts the table
+      const int64_t bytes = piece.extent * run->row;
+      char* dst = run->dst + piece.dst;
+      const char* src = run->src + piece.src;
+      if (bytes <= fixed && piece.dst + fixed <= last.dst && piece.src + fixed <= last.src) {
+#pragma GCC unroll 8
+        for (int at = 0; at < kShort; at += kVectorBytes)
+          if (at < fixed) store(dst + at, load<Bytes>(src + at));
+      } else {
+        move_bytes(dst, src, bytes, streaming);
+      }
+    }
+}
+
+}  // namespace distcomm::INSTRUCTION_SET
