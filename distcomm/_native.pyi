@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-CONTROL_BYTES: int
+BESIDE_BANKS: int
 BANKS: int
 
 class MpiFailure(Exception): ...

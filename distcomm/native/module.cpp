@@ -84,7 +84,7 @@ void skip_exit_functions(int code) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // plans are cached until the process ends
   nb::exception<MpiFailure>(m, "MpiFailure");
-  m.attr("CONTROL_BYTES") = kControlBytes;
+  m.attr("BESIDE_BANKS") = kBesideBanks;
   m.attr("BANKS") = kBanks;
 
   m.def("instruction_set", [] { return loops.name; });

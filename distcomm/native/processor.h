@@ -9,9 +9,11 @@ static inline bool is_amd() { return __builtin_cpu_is("amd"); }
 static inline bool is_skylake_server() {
   return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") || __builtin_cpu_is("cooperlake");
 }
+static inline bool is_ice_lake_server() { return __builtin_cpu_is("icelake-server"); }
 #else
 static inline bool is_amd() { return false; }
 static inline bool is_skylake_server() { return false; }
+static inline bool is_ice_lake_server() { return false; }
 #endif
 
 }  // namespace distcomm

@@ -26,7 +26,8 @@ int64_t perform(const Task& task) {
 
   for (int64_t done = 0; done < task.count;) {
     const bool packs = from.strided(), unpacks = to.strided();
-    if (fresh && (refilled == task.refillable || fresh.strided() || twin.strided() || (unpacks && !folds))) fresh.end(), twin.end();
+    const bool packs_twin = fresh.strided() && twin && !task.streams_output;  // and refills from there
+    if (fresh && (refilled == task.refillable || (fresh.strided() && !packs_twin) || twin.strided() || (unpacks && !folds))) fresh.end(), twin.end();
     // The result goes first to the slot, to the output, or to both at once. What is streamed is not read back.
     const bool into_both = slot && to && !folds && !packs && !unpacks && !task.streams_slot && !task.streams_output;
     const bool into_slot = slot && !into_both && !(to && task.streams_slot);
@@ -48,7 +49,8 @@ int64_t perform(const Task& task) {
       source.first = bounces_in ? bounce(kPacked) : result.first;
       from.transfer(source.first, read, task.streams_slot && !bounces_in);
     }
-    const bool echoes_twin = twin && !folds && !streaming;
+    if (fresh && packs_twin) fresh.transfer(fresh.places.first = twin.places.first, read, false);
+    const bool echoes_twin = twin && !folds && !streaming && !packs_twin;
     if (folds) {
       if (from) task.sources[task.own] = source.first;
       (fresh ? task.folds.refilling : task.folds.plain)(
@@ -61,7 +63,7 @@ int64_t perform(const Task& task) {
       loops.move(bytes, {result, source, streaming, fresh.places, echo, task.claims, wanted});
     }
 
-    if (twin && !echoes_twin)
+    if (twin && !echoes_twin && !packs_twin)
       loops.move(cut.stretches(in_shift), {twin.places, {const_cast<char*>(task.sources[task.own == 0])}, task.streams_output});
     if (slot && !into_slot && !into_both) loops.move(bytes, {{slot}, result, true, {}, {}, false, wanted});
     if (unpacks)

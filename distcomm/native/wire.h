@@ -19,7 +19,9 @@
 namespace distcomm {
 
 constexpr int kBanks = 3;
-constexpr int64_t kControlBytes = 4096;
+// Large tensors start near a page's start. Banks start half a page off, since a load waits for any earlier store whose
+// address ends in the same 12 bits.
+constexpr int64_t kFirstBank = 6 << 10, kBesideBanks = 8 << 10;
 constexpr int kHeaderTag = 0, kDataTag = 1;  // as in distcomm/transports/mpi.py
 
 // A digest that no plan has: a rank posts it when it cannot go ahead.
@@ -29,7 +31,7 @@ struct WireLayout {
   int rank, mate, mates;     // the rank in the group; its index in its island; that island's size
   std::vector<int> leaders;  // the first rank of every island
   int island;                // this one's index among them
-  uintptr_t shared;          // per mate: kControlBytes, then the banks
+  uintptr_t shared;          // per mate: its counters, then its banks
   uintptr_t inbox;           // two private banks for what MPI receives
   int64_t bank_bytes;
   bool crowded;  // more ranks than cores
@@ -59,8 +61,8 @@ class Wire {
   uint64_t tick() const { return tick_; }
   bool swaps_banks() const { return swaps_banks_; }
   char* bank(int mate, uint64_t tick) const {
-    if (swaps_banks_) return region((mate + tick) % 2) + kControlBytes;
-    return region(mate) + kControlBytes + tick % kBanks * layout_.bank_bytes;
+    if (swaps_banks_) return region((mate + tick) % 2) + kFirstBank;
+    return region(mate) + kFirstBank + tick % kBanks * layout_.bank_bytes;
   }
   char* own_bank(uint64_t tick) const { return bank(layout_.mate, tick); }
   char* inbox(uint64_t tick) const { return (char*)layout_.inbox + tick % 2 * layout_.bank_bytes; }
@@ -91,7 +93,7 @@ class Wire {
     uint64_t tick;
   };
 
-  char* region(int mate) const { return (char*)layout_.shared + mate * (kControlBytes + kBanks * layout_.bank_bytes); }
+  char* region(int mate) const { return (char*)layout_.shared + mate * (kBesideBanks + kBanks * layout_.bank_bytes); }
   Control& control(int mate) const { return *(Control*)region(mate); }
   uint64_t posted(int mate) const { return control(mate).digests[(tick_ - 1) % 2].load(std::memory_order_relaxed); }
   uint64_t agree_with_leaders(uint64_t digest);

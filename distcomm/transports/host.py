@@ -40,7 +40,7 @@ def bank_bytes(topology: Topology) -> int:
 
 def island_bytes(topology: Topology, rank: int) -> int:
     mates = len(topology.islands[topology.island_of[rank]])
-    return mates * (_native.CONTROL_BYTES + _native.BANKS * bank_bytes(topology))
+    return mates * (_native.BESIDE_BANKS + _native.BANKS * bank_bytes(topology))
 
 
 class HostTransport:

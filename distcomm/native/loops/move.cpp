@@ -8,8 +8,8 @@ namespace distcomm::INSTRUCTION_SET {
 namespace {
 
 // glibc copies with `rep movsb`. AMD's processors run that up to 20 times slower at some distances between the two,
-// and Skylake servers keep too few lines in flight without prefetches.
-ALWAYS_INLINE bool memcpy_is_quick() { return !is_amd() && !is_skylake_server(); }
+// and Skylake and Ice Lake servers keep too few lines in flight without prefetches.
+ALWAYS_INLINE bool memcpy_is_quick() { return !is_amd() && !is_skylake_server() && !is_ice_lake_server(); }
 constexpr int64_t kLongMove = 16 << 10;  // bytes; shorter stretches gain more from prefetches that reach the next one
 
 template <bool kStreaming, bool kRefills, bool kEchoes, bool kClaims = kRefills>
@@ -59,14 +59,10 @@ class Mover {
   }
 
   ALWAYS_INLINE void write(int64_t at, const Line& read) {
+    const Line passed(kRefills ? Line(refill_ + at) : read);
     kStreaming ? read.stream_to(to_ + at) : read.store_to(to_ + at);
-    if constexpr (kRefills) {
-      const Line fresh(refill_ + at);
-      fresh.store_to(from_ + at);
-      if (kEchoes) fresh.store_to(again_ + at);
-    } else if (kEchoes) {
-      read.store_to(again_ + at);
-    }
+    if (kRefills) passed.store_to(from_ + at);
+    if (kEchoes) passed.store_to(again_ + at);
   }
 
   ALWAYS_INLINE void edge(int64_t begin, int64_t end) {
