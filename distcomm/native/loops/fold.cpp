@@ -92,7 +92,7 @@ struct Loop {
         : trail_(stretches), dst_{folding.dst}, own_{{const_cast<char*>(folding.srcs[folding.own]), folding.own_starts}},
           fresh_{folding.fresh}, srcs_(folding.srcs), sources_(kSources ? kSources : folding.sources), own_index_(folding.own),
           divisor_(folding.divisor), streaming_(folding.streaming) {
-      if (kSources == 2) other_ = const_cast<char*>(srcs_[!own_index_]);
+      if (kSources == 2) other_.places.first = const_cast<char*>(srcs_[!own_index_]);
       for (int64_t stretch = 0, begin = 0, end; stretch < stretches.count; ++stretch, begin = end) {
         end = begin + length(stretches, stretch);
         to_ = origin(dst_.places, stretch, begin * kOutSize);
@@ -148,21 +148,19 @@ struct Loop {
 
     ALWAYS_INLINE void refill(int64_t i, int vectors) {
       for (int v = 0; kRefills && v < vectors; ++v)
-        store(other_ + (i + v * kLanes) * kInSize, load<In>(refill_ + (i + v * kLanes) * kInSize));
+        store(other_.places.first + (i + v * kLanes) * kInSize, load<In>(refill_ + (i + v * kLanes) * kInSize));
     }
 
     ALWAYS_INLINE void edge(int64_t begin, int64_t end) {
       partial(to_, srcs_, sources(), begin, end, divisor_);
-      if (kRefills) memcpy(other_ + begin * kInSize, refill_ + begin * kInSize, (end - begin) * kInSize);
+      if (kRefills) memcpy(other_.places.first + begin * kInSize, refill_ + begin * kInSize, (end - begin) * kInSize);
     }
 
     ALWAYS_INLINE void fetch(int64_t i, bool cached) {
       i += kAhead / kInSize;
-      trail_.reach(i, own_, fresh_, dst_);
-      own_.fetch(i), fresh_.fetch(i);
+      trail_.reach(i, own_, other_, fresh_, dst_);
+      own_.fetch(i), other_.fetch(i), fresh_.fetch(i);
       if (cached) dst_.fetch(i);
-      if (kRefills) prefetch_to_write(other_, i * kInSize);
-      else if (kSources == 2) prefetch(other_, i * kInSize);
       for (int s = 0; !kSources && s < sources_; ++s)
         if (s != own_index_) prefetch(srcs_[s], i * kInSize);
     }
@@ -172,12 +170,13 @@ struct Loop {
     Trail trail_;
     Track<kWritten, kOutSize> dst_;
     Track<kRead, kInSize> own_;
+    Track<kRefills ? kWritten : kSources == 2 ? kRead : kUnused, kInSize> other_{};  // of a pair
     Track<kRefills ? kRead : kUnused, kInSize> fresh_;
     const char** srcs_;
     const int sources_, own_index_, divisor_;
     const bool streaming_;
     // The origins of the stretch in hand. Copies of a pair's stay in registers.
-    char *to_ = nullptr, *other_ = nullptr, *refill_ = nullptr;
+    char *to_ = nullptr, *refill_ = nullptr;
     const char* pair_[2] = {};
   };
 

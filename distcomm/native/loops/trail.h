@@ -26,11 +26,12 @@ struct Track {
     if (kUse == kRead) prefetch(ahead, position * kSize);
     if (kUse == kWritten) prefetch_to_write(ahead, position * kSize);
   }
-  // A loop's steps of a line may miss both ends of a stretch.
+  // Steps of a line may miss a stretch's start, and loops read its end first.
   ALWAYS_INLINE void enter(int64_t stretch, int64_t begin, int64_t end) {
     if (kUse == kUnused) return;
     ahead = origin(places, stretch, begin * kSize);
-    if (places.starts) fetch(begin), fetch(end - 1);
+    if (places.starts) fetch(begin);
+    fetch(end - 1);
   }
 };
 
