@@ -8,10 +8,10 @@ from distcomm.schedules.steps import Schedule, Topology
 from distcomm.transports import shm
 from distcomm.transports.mpi import Channel
 
-# Bytes that a rank sends in one tick. Within a host they must stay in its second-level cache; where ranks outnumber
-# cores, and over MPI, each tick has a fixed cost that larger ones spread.
+# Bytes that a rank sends in one tick. Within a host they must stay in its second-level cache; over MPI, each tick has a
+# fixed cost that larger ones spread.
 _CACHED_TICK = 256 << 10
-_SWAPPED_TICK = 128 << 10  # the input that is folded must stay cached since it was sent, a tick before
+_TIGHT_SLOT = 128 << 10  # where that cache also holds another rank's data, or the input that a pair folds a tick later
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
 _MESSAGE = 512 << 10
@@ -65,10 +65,10 @@ class HostTransport:
         room = bank_bytes(self.topology) // schedule.width
         if len(self.topology.islands) > 1:
             room = min(room, _MESSAGE)
-        elif self.wire.swaps_banks and not self.crowded:
-            room = min(room, _SWAPPED_TICK)
-        elif not self.crowded:
+        else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
+            if self.wire.swaps_banks or self.crowded:
+                room = min(room, _TIGHT_SLOT)
         return room // 256 * 256
 
     def release(self) -> None:
