@@ -26,8 +26,11 @@ int64_t perform(const Task& task) {
 
   for (int64_t done = 0; done < task.count;) {
     const bool packs = from.strided(), unpacks = to.strided();
-    const bool packs_twin = fresh.strided() && twin && !task.streams_output;  // and refills from there
-    if (fresh && (refilled == task.refillable || (fresh.strided() && !packs_twin) || twin.strided() || (unpacks && !folds))) fresh.end(), twin.end();
+    // A refill is read from dense memory: the input, or the twin's output once a strided input is packed there.
+    const bool packs_twin = fresh.strided() && twin && !task.streams_output;
+    const bool refill_is_dense = (!fresh.strided() || packs_twin) && !twin.strided();
+    if (fresh && (refilled == task.refillable || !refill_is_dense || (unpacks && !folds))) fresh.end(), twin.end();
+
     // The result goes first to the slot, to the output, or to both at once. What is streamed is not read back.
     const bool into_both = slot && to && !folds && !packs && !unpacks && !task.streams_slot && !task.streams_output;
     const bool into_slot = slot && !into_both && !(to && task.streams_slot);
