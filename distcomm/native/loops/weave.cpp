@@ -1,10 +1,9 @@
 // The copy engine's inner loops for transposes: a last-axis stack, its inverse, and a transposed tensor.
 //
 // Both directions transpose into a cached tile and then copy the tile out, so that memory sees long runs on either side.
-#include <utility>
-
+#include "braid.h"
 #include "loops.h"
-#include "vectors.h"
+#include "shuffle.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -15,26 +14,25 @@ namespace {
 
 constexpr int kWeaveTile = 16 << 10;     // fits the first-level cache
 constexpr int kUnweaveTile = 128 << 10;  // larger, since each strand gets only its share of it in one run
-constexpr int kFewStrands = 8;           // the cache keeps up with this many, so they need no tile
+constexpr int kFewStrands = 8;           // the cache keeps up with this many, so they need a tile only to stream from
+constexpr int kFewStrandsTile = 4 << 10;  // small, so that the next tile's reads overlap this one's streamed stores
+
+template <int kValue>
+using Count = std::integral_constant<int, kValue>;
 
 template <class T>
 struct Square {
   static constexpr int kSide = 16 / sizeof(T);
   using Row = Vector<T, kSide>;
 
-  template <int kFirst, int... kLane>
-  static ALWAYS_INLINE Row zip(Row a, Row b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kSide)...);
-#else
-    return __builtin_shuffle(a, b, Row{(T)(kFirst + kLane / 2 + kLane % 2 * kSide)...});
-#endif
-  }
+  template <int kFirst>
+  struct Zip {
+    static constexpr T at(int lane) { return kFirst + lane / 2 + lane % 2 * kSide; }
+  };
 
   // log2(side) perfect shuffles transpose a square.
   template <class From, class To>
   static ALWAYS_INLINE void transpose(From from, To to) {
-    constexpr std::make_integer_sequence<int, kSide> lanes;
     Row rows[kSide], next[kSide];
 #pragma GCC unroll 16
     for (int r = 0; r < kSide; ++r) rows[r] = load<Row>(from(r));
@@ -42,8 +40,8 @@ struct Square {
     for (int pass = 1; pass < kSide; pass *= 2) {
 #pragma GCC unroll 8
       for (int r = 0; r < kSide / 2; ++r) {
-        next[2 * r] = zip<0>(rows[r], rows[r + kSide / 2], lanes);
-        next[2 * r + 1] = zip<kSide / 2>(rows[r], rows[r + kSide / 2], lanes);
+        next[2 * r] = shuffle<Zip<0>>(rows[r], rows[r + kSide / 2]);
+        next[2 * r + 1] = shuffle<Zip<kSide / 2>>(rows[r], rows[r + kSide / 2]);
       }
 #pragma GCC unroll 16
       for (int r = 0; r < kSide; ++r) rows[r] = next[r];
@@ -58,7 +56,9 @@ template <class T, int kCount>
 void weave_few(char* __restrict tile, char* const* strands, int64_t begin, int64_t length) {
   const char* from[kCount];
   for (int j = 0; j < kCount; ++j) from[j] = strands[j] + begin * sizeof(T);
-  for (int64_t i = 0; i < length; ++i)
+  int64_t i = 0;
+  if constexpr (kBraids<T, kCount>) i = Braid<T, kCount>::weave(tile, from, length);
+  for (; i < length; ++i)
     for (int j = 0; j < kCount; ++j) store(tile + (i * kCount + j) * sizeof(T), load<T>(from[j] + i * sizeof(T)));
 }
 
@@ -66,9 +66,22 @@ template <class T, int kCount>
 void unweave_few(char* const* strands, const char* __restrict woven, int64_t length) {
   char* to[kCount];
   for (int j = 0; j < kCount; ++j) to[j] = strands[j];
+  int64_t i = 0;
+  if constexpr (kBraids<T, kCount>) i = Braid<T, kCount>::unweave(to, woven, length);
 #pragma GCC ivdep
-  for (int64_t i = 0; i < length; ++i)
+  for (; i < length; ++i)
     for (int j = 0; j < kCount; ++j) store(to[j] + i * sizeof(T), load<T>(woven + (i * kCount + j) * sizeof(T)));
+}
+
+// Calls `visit` with the count as a constant, and returns true, if the loops above serve it.
+template <class T, class Visit>
+ALWAYS_INLINE bool with_few(int count, Visit visit) {
+  auto among = [&](auto... few) { return ((count == few && (visit(few), true)) || ...); };
+  if constexpr (kBraids<T, 5>)
+    if (among(Count<5>(), Count<7>())) return true;
+  if constexpr (Square<T>::kSide > 8)
+    if (among(Count<8>())) return true;
+  return among(Count<2>(), Count<3>(), Count<4>());
 }
 
 // Squares cover `extent` by stepping back at the end, so the last one overlaps its neighbour.
@@ -80,13 +93,15 @@ ALWAYS_INLINE void each_square(int64_t extent, Visit visit) {
 template <class T>
 void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int64_t length) {
   constexpr int64_t size = sizeof(T), side = Square<T>::kSide;
-  if (count == 2) return weave_few<T, 2>(tile, strands, begin, length);
-  if (count == 3) return weave_few<T, 3>(tile, strands, begin, length);
-  if (count == 4) return weave_few<T, 4>(tile, strands, begin, length);
-  if (count == 8 && side > 8) return weave_few<T, 8>(tile, strands, begin, length);
+  if (with_few<T>(count, [&](auto few) { weave_few<T, few>(tile, strands, begin, length); })) return;
   if (count < side || length < side) {
+    // A square's rows are then too long, and each is partly overwritten by the next. The last rows go one by one.
+    int64_t i = 0;
+    for (; count > 1 && i + 2 * side <= length; i += side)
+      Square<T>::transpose([&](int r) { return strands[least(r, count - 1)] + (begin + i) * size; },
+                           [&](int r) { return tile + (i + r) * count * size; });
     for (int j = 0; j < count; ++j)
-      move_rows(tile + j * size, strands[j] + begin * size, size, {1, 0, 0}, {length, size, count * size}, false);
+      move_rows(tile + (i * count + j) * size, strands[j] + (begin + i) * size, size, {1, 0, 0}, {length - i, size, count * size}, false);
     return;
   }
   each_square<side>(count, [&](int64_t j) {
@@ -105,14 +120,16 @@ void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int6
 template <class T>
 void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int count, int64_t length) {
   constexpr int64_t size = sizeof(T), side = Square<T>::kSide;
-  if (pitch == count * size) {
-    if (count == 2) return unweave_few<T, 2>(strands, woven, length);
-    if (count == 3) return unweave_few<T, 3>(strands, woven, length);
-    if (count == 4) return unweave_few<T, 4>(strands, woven, length);
-    if (count == 8 && side > 8) return unweave_few<T, 8>(strands, woven, length);
-  }
+  const bool dense = pitch == count * size;
+  if (dense && with_few<T>(count, [&](auto few) { unweave_few<T, few>(strands, woven, length); })) return;
   if (count < side || length < side) {
-    for (int j = 0; j < count; ++j) move_rows(strands[j], woven + j * size, size, {1, 0, 0}, {length, pitch, size}, false);
+    // A square's rows then reach into the next ones, and its spare columns are dropped.
+    int64_t i = 0;
+    for (char dropped[16]; dense && count > 1 && i + 2 * side <= length; i += side)
+      Square<T>::transpose([&](int r) { return woven + (i + r) * pitch; },
+                           [&](int r) { return r < count ? strands[r] + i * size : dropped; });
+    for (int j = 0; j < count; ++j)
+      move_rows(strands[j] + i * size, woven + i * pitch + j * size, size, {1, 0, 0}, {length - i, pitch, size}, false);
     return;
   }
   each_square<side>(length, [&](int64_t i) {
@@ -134,7 +151,8 @@ ALWAYS_INLINE void with_word(int size, Visit visit) {
 
 void weave(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming) {
   alignas(kLine) char tile[kWeaveTile + kLine * kMaxStrands];
-  int64_t row = count * size, step = (kWeaveTile / count + kLine - 1) / kLine * kLine / size;
+  const int64_t row = count * size, bytes = streaming && count <= kFewStrands ? kFewStrandsTile : kWeaveTile;
+  const int64_t step = (bytes / count + kLine - 1) / kLine * kLine / size;
   const bool direct = !streaming && count <= kFewStrands && pitch == row;
   for (int64_t begin = 0; begin < length; begin += step) {
     int64_t rows = least(step, length - begin);
@@ -150,7 +168,8 @@ void weave(char* woven, int64_t pitch, char* const* strands, int count, int64_t 
 
 void unweave(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming) {
   alignas(kLine) char tile[kUnweaveTile + kLine * kMaxStrands];
-  int64_t bytes = least(kUnweaveTile / count / kLine * kLine, 4096), step = bytes / size;
+  const int64_t most = streaming && count <= kFewStrands ? kFewStrandsTile / 4 : 4096;  // for each strand
+  const int64_t bytes = least(kUnweaveTile / count / kLine * kLine, most), step = bytes / size;
   int64_t row = bytes + kLine;  // the padding keeps the tile's rows out of each other's cache sets
   const bool direct = !streaming && count <= kFewStrands;
   for (int64_t begin = 0; begin < length; begin += step) {
