@@ -10,7 +10,10 @@ namespace {
 
 constexpr int64_t kLongChunk = 16 << 10;  // below this, a chunk's time is latency, which streaming only adds to
 
+enum Side { kInput, kOutput, kFresh, kTwin, kSides };
+
 struct Workspace {
+  Segments rows[kSides];
   std::vector<const char*> sources;
   std::vector<char*> landings;  // where each numbered receive puts its bytes; null if straight in the output
 };
@@ -80,6 +83,11 @@ class Exchange::Pass {
 
   Stream::Cursor cursor(const std::optional<Stream>& stream, Chunk chunk, int form) const {
     return {stream.value(), chunk.begin * chunk.batch->elements[form].size(), addresses_};
+  }
+
+  Stream::Cursor walk(Side side, const std::optional<Stream>& stream, Chunk chunk, int form) const {
+    const Stream::Cursor at = cursor(stream, chunk, form);
+    return stream->has_long_rows() ? at.by_rows(chunk.count * chunk.batch->elements[form].size(), workspace_.rows[side]) : at;
   }
 
   // The chunk's address in the caller's tensor, if MPI may use it there.
@@ -152,8 +160,8 @@ class Exchange::Pass {
               .sources = workspace_.sources.data(),
               .source_count = sources,
               .own = input,
-              .input = input >= 0 ? cursor(batch.inputs[step.lane], chunk, step.reads) : Stream::Cursor(),
-              .output = keep ? cursor(batch.outputs[step.lane], chunk, step.writes) : Stream::Cursor(),
+              .input = input >= 0 ? walk(kInput, batch.inputs[step.lane], chunk, step.reads) : Stream::Cursor(),
+              .output = keep ? walk(kOutput, batch.outputs[step.lane], chunk, step.writes) : Stream::Cursor(),
               .slot = slot,
               .folds = folds ? loops.find_fold(batch.op, reads.number(), writes.number()) : Folds{},
               .divisor = step.writes == kResultForm ? batch.divisor : 1,
@@ -170,8 +178,8 @@ class Exchange::Pass {
     const Chunk sent = exchange_.chunk(tick - sender.stage, sender.lane);
     if (!sent.count || sent.batch != &batch) return;
     task.refillable = sent.count;
-    task.fresh = cursor(batch.inputs[sender.lane], sent, sender.reads);
-    if (joined(sender, tick)) task.twin = cursor(batch.outputs[sender.lane], sent, sender.writes);
+    task.fresh = walk(kFresh, batch.inputs[sender.lane], sent, sender.reads);
+    if (joined(sender, tick)) task.twin = walk(kTwin, batch.outputs[sender.lane], sent, sender.writes);
   }
 
   const Exchange& exchange_;

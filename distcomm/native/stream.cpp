@@ -5,6 +5,8 @@
 namespace distcomm {
 namespace {
 
+constexpr int64_t kLongRow = 2048;  // bytes; shorter rows are quicker packed than listed
+
 bool packs(const Run& run) { return on_wire(run.dst); }
 int64_t wire_offset(const Run& run) { return packs(run) ? run.dst_offset : run.src_offset; }
 int64_t wire_stride(const Run& run, Dim dim) { return packs(run) ? dim.dst : dim.src; }
@@ -16,28 +18,31 @@ int64_t wire_span(const Run& run, size_t axis) {
   return span;
 }
 
-bool is_dense(const Run& run) {
-  int size = run.to.size();
-  return run.from == run.to && (run.dims.empty() || (run.dims.size() == 1 && run.dims[0].src == size && run.dims[0].dst == size));
+// The bytes of the innermost axis if it is a plain dense copy, else 0.
+int64_t dense_row(const Run& run) {
+  const int size = run.to.size();
+  const Dim row = run.dims.empty() ? Dim{1, size, size} : run.dims.back();
+  return run.from == run.to && row.src == size && row.dst == size ? row.extent * size : 0;
 }
 
-// Adds the elements whose wire offsets lie in [0, bytes): a partial first row, whole rows, and a partial last row.
-void clip(const Run& run, size_t axis, int64_t src, int64_t dst, int64_t bytes, CopyTable& table) {
+// Visits the boxes of elements whose wire offsets lie in [0, bytes): a partial first row, whole rows, and a partial last row.
+template <class Visit>
+void clip(const Run& run, size_t axis, int64_t src, int64_t dst, int64_t bytes, Visit& visit) {
   const int64_t start = packs(run) ? dst : src, end = start + wire_span(run, axis);
   if (start >= bytes || end <= 0) return;
   const int ndim = run.dims.size() - axis;
-  if (start >= 0 && end <= bytes) return table.add(run, src, dst, run.dims.data() + axis, ndim);
+  if (start >= 0 && end <= bytes) return visit(run, src, dst, run.dims.data() + axis, ndim);
   const Dim dim = run.dims[axis];
   const int64_t stride = wire_stride(run, dim), row = wire_span(run, axis + 1);
   const int64_t first = start >= 0 ? 0 : (stride - 1 - start) / stride;
   const int64_t last = bytes - start < row ? 0 : std::min(dim.extent, (bytes - start - row) / stride + 1);
-  auto partial = [&](int64_t index) { clip(run, axis + 1, src + index * dim.src, dst + index * dim.dst, bytes, table); };
+  auto partial = [&](int64_t index) { clip(run, axis + 1, src + index * dim.src, dst + index * dim.dst, bytes, visit); };
   if (first > 0) partial(first - 1);
   if (first < last) {
     Dim whole[kMaxDims];
     std::copy_n(run.dims.data() + axis, ndim, whole);
     whole[0].extent = last - first;
-    table.add(run, src + first * dim.src, dst + first * dim.dst, whole, ndim);
+    visit(run, src + first * dim.src, dst + first * dim.dst, whole, ndim);
   }
   if (last >= first && last < dim.extent) partial(last);
 }
@@ -48,7 +53,8 @@ Part::Part(std::vector<Run> runs) : runs_(std::move(runs)) {
   std::stable_sort(runs_.begin(), runs_.end(), [](auto& a, auto& b) { return wire_offset(a) < wire_offset(b); });
   int64_t reach = 0;
   for (const Run& run : runs_) {
-    dense_ = dense_ && is_dense(run) && wire_offset(run) == reach;
+    dense_ = dense_ && run.dims.size() <= 1 && dense_row(run) && wire_offset(run) == reach;
+    long_rows_ = long_rows_ && dense_row(run) >= kLongRow;
     reach_.push_back(reach = std::max(reach, wire_offset(run) + wire_span(run, 0)));
   }
 }
@@ -57,11 +63,35 @@ size_t Part::first_reaching(int64_t begin) const {
   return std::upper_bound(reach_.begin(), reach_.end(), begin) - reach_.begin();
 }
 
-void Part::window(int64_t begin, int64_t end, CopyTable& table) const {
+template <class Visit>
+void Part::each_box(int64_t begin, int64_t end, Visit visit) const {
   for (size_t at = first_reaching(begin); at < runs_.size() && wire_offset(runs_[at]) < end; ++at) {
     const Run& run = runs_[at];
-    clip(run, 0, run.src_offset - (packs(run) ? 0 : begin), run.dst_offset - (packs(run) ? begin : 0), end - begin, table);
+    clip(run, 0, run.src_offset - (packs(run) ? 0 : begin), run.dst_offset - (packs(run) ? begin : 0), end - begin, visit);
   }
+}
+
+void Part::window(int64_t begin, int64_t end, CopyTable& table) const {
+  each_box(begin, end, [&](const auto&... box) { table.add(box...); });
+}
+
+// Adds nothing unless the rows use each byte of the wire once, which those of a tiled output do not.
+bool Part::add_rows(const Segment& whole, Segments& rows) const {
+  const size_t first = rows.size();
+  each_box(whole.offset, whole.offset + whole.bytes, [&](const Run& run, int64_t src, int64_t dst, const Dim* dims, int ndim) {
+    const int64_t bytes = dims[ndim - 1].extent * run.to.size();
+    for_each_index(dims, ndim - 1, [&](int64_t s, int64_t d) {
+      rows.push_back(packs(run) ? Segment{whole.position + dst + d, bytes, src + s, run.src, nullptr}
+                                : Segment{whole.position + src + s, bytes, dst + d, run.dst, nullptr});
+    });
+  });
+  if (runs_.size() > 1) std::sort(rows.begin() + first, rows.end(), [](auto& a, auto& b) { return a.position < b.position; });
+  int64_t reached = whole.position;
+  size_t at = first;
+  for (; at < rows.size() && rows[at].position == reached; ++at) reached += rows[at].bytes;
+  if (at == rows.size() && reached == whole.position + whole.bytes) return true;
+  rows.resize(first);
+  return false;
 }
 
 Stream::Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t count) : parts_(std::move(parts)) {
@@ -70,6 +100,7 @@ Stream::Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t
     if (window->begin == window->end) continue;
     const Part& part = parts_->at(window->part);
     if (!part.dense_) {
+      has_long_rows_ |= part.long_rows_;
       segments_.push_back({position, window->end - window->begin, window->begin, 0, &part});
       continue;
     }
@@ -89,6 +120,20 @@ Stream::Cursor::Cursor(const Stream& stream, int64_t position, Addresses address
     : position_(position), addresses_(addresses) {
   auto starts_later = [](int64_t position, const Segment& segment) { return position < segment.position; };
   segment_ = &std::upper_bound(stream.segments_.begin(), stream.segments_.end(), position, starts_later)[-1];
+}
+
+Stream::Cursor Stream::Cursor::by_rows(int64_t bytes, Segments& room) const {
+  room.clear();
+  Cursor at = *this;
+  for (int64_t taken; bytes; bytes -= taken, at.advance(taken)) {
+    const Segment& in = *at.segment_;
+    taken = std::min(bytes, at.available());
+    const Segment some{at.position_, taken, in.offset + at.position_ - in.position, in.slot, in.part};
+    if (!in.part || !in.part->long_rows_ || !in.part->add_rows(some, room)) room.push_back(some);
+  }
+  room.push_back({at.position_, 0, 0, room.back().slot, nullptr});
+  at.segment_ = room.data(), at.position_ = position_;
+  return at;
 }
 
 void Stream::Cursor::transfer(char* buffer, int64_t bytes, bool streaming) const {

@@ -7,6 +7,16 @@
 
 namespace distcomm {
 
+class Part;
+
+// Bytes of a stream that lie densely in one tensor, or need their part's runs.
+struct Segment {
+  int64_t position, bytes, offset;  // the offset is into the part if there is one, else into the tensor
+  int slot;
+  const Part* part;
+};
+using Segments = std::vector<Segment>;
+
 // The runs that link one dense wire tensor with memory.
 class Part {
  public:
@@ -18,10 +28,14 @@ class Part {
  private:
   friend class Stream;
   size_t first_reaching(int64_t begin) const;
+  template <class Visit>
+  void each_box(int64_t begin, int64_t end, Visit visit) const;
+  bool add_rows(const Segment& whole, Segments& rows) const;
 
   std::vector<Run> runs_;       // by wire offset, their axes by falling wire stride
   std::vector<int64_t> reach_;  // the furthest wire byte of any run up to this one
   bool dense_ = true;           // each run is a plain dense copy
+  bool long_rows_ = true;       // each run is a plain copy of long dense rows
 };
 
 using Parts = std::vector<Part>;
@@ -35,11 +49,13 @@ class Stream {
  public:
   Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t count);
 
-  // Walks a stream one segment at a time: a segment lies densely in one tensor, or needs its part's runs.
+  // Walks a stream one segment at a time.
   class Cursor {
    public:
     Cursor() = default;
     Cursor(const Stream& stream, int64_t position, Addresses addresses);
+    // For the next `bytes` only. Long rows become dense segments, held in `room`, so that loops use them where they lie.
+    Cursor by_rows(int64_t bytes, Segments& room) const;
     explicit operator bool() const { return segment_; }
     int64_t available() const { return segment_->position + segment_->bytes - position_; }
     // Null unless the next available() bytes lie densely in memory.
@@ -55,20 +71,17 @@ class Stream {
     }
 
    private:
-    friend class Stream;
-    struct Segment {
-      int64_t position, bytes, offset;  // the offset is into the part if there is one, else into the tensor
-      int slot;
-      const Part* part;
-    };
     const Segment* segment_ = nullptr;
     int64_t position_ = 0;
     Addresses addresses_ = nullptr;
   };
 
+  bool has_long_rows() const { return has_long_rows_; }
+
  private:
   std::shared_ptr<const Parts> parts_;
-  std::vector<Cursor::Segment> segments_;
+  Segments segments_;
+  bool has_long_rows_ = false;
 };
 
 }  // namespace distcomm

@@ -50,7 +50,7 @@ int64_t perform(const Task& task) {
     Places source = from ? from.places : Places{const_cast<char*>(task.sources[0])};
     if (packs) {
       source.first = bounces_in ? bounce(kPacked) : result.first;
-      from.transfer(source.first, read, task.streams_slot && !bounces_in);
+      from.transfer(source.first, read, streaming && !bounces_in);
     }
     if (fresh && packs_twin) fresh.transfer(fresh.places.first = twin.places.first, read, false);
     const bool echoes_twin = twin && !folds && !streaming && !packs_twin;

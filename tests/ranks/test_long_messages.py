@@ -92,6 +92,32 @@ def test_hundreds_of_tensors_in_a_chunk(world, name, strided):
     assert_same(getattr(world, name)(mine, out=out), expected)
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype", "result"), [(150, "float32", None), (150, "float16", "float64"), (1900, "float32", None)]
+)
+def test_long_rows_of_strided_tensors(world, rows, dtype, result):
+    """Loops use such rows where they lie, and chunks end inside them. The largest results are written past the cache."""
+    if rows > 150 and world.size > 2:
+        pytest.skip("slow, and more ranks add nothing to it")
+    model, width = model_of(world), 1031 * world.size
+    xs = [[values((rows, width), dtype, (rank, 0)), values((3, width), dtype, (rank, 1))] for rank in range(world.size)]
+
+    def padded(tree):
+        return [np.pad(x, ((0, 0), (3, 2)))[::-1].copy()[::-1, 3:-2] for x in tree]
+
+    for name, options in (
+        ("all_reduce", {"dtype": result}),
+        ("reduce_scatter", {"axis": 1, "dtype": result}),
+        ("all_gather", {"axis": 1, "dtype": result}),
+        ("all_to_all", {"split_axis": 1}),
+    ):
+        expected = getattr(model, name)(xs, **options)
+        out = padded([np.full_like(x, -1) for x in expected])
+        assert_same(getattr(world, name)(padded(xs[world.rank]), out=out, **options), expected)
+    mine = padded(xs[world.rank])
+    assert_same(world.all_reduce(mine, out=mine), model.all_reduce(xs))
+
+
 def test_results_that_outgrow_the_cache(world):
     """Most processors write these past it."""
     index = np.arange(2_000_003, dtype="int32")

@@ -59,6 +59,20 @@ def test_every_stage_after(world, device_kind, name):
                 check(world, device_kind, [(name, options), stage], xs)
 
 
+def test_stages_with_long_rows(world, host):
+    """Rows of several tensors then take turns on the wire, or one row of the wire goes to several places."""
+    tensors, lists = inputs(world, (41 * world.size, 2 * 1031))
+    check(world, host, [("concat", {"axis": 1}), ("reduce_scatter", {})], lists, ("dense",))
+    for stage in (
+        ("split", {"num_or_sections": 2, "axis": 1}),
+        ("tile", {"repeats": (2, 2)}),
+        ("repeat", {"count": 2, "axis": 0}),
+    ):
+        check(world, host, [("all_reduce", {}), stage], tensors, ("dense", "padded"))
+        check(world, host, [("all_gather", {}), stage], tensors, ("dense",))
+    check(world, host, [("tile", {"repeats": (2, 2)}), ("all_reduce", {})], tensors, ("dense", "padded"))
+
+
 def test_a_stage_after_an_uneven_cut(world, device_kind):
     xs, _ = inputs(world, (world.size + 1, 3))
     for collective in (("reduce_scatter", {}), ("all_to_all", {"split_axis": 1})):

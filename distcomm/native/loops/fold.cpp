@@ -1,4 +1,5 @@
 // The reduce engine's inner loop.
+#include "line.h"
 #include "loops.h"
 #include "numbers.h"
 #include "trail.h"
@@ -84,6 +85,17 @@ struct Loop {
     }
   }
 
+  // Folds the line of results that starts at element `line`, and streams [begin, end) of it.
+  __attribute__((noinline)) static void stream_some(char* dst, const char* const* srcs, int sources, int64_t line,
+                                                    int64_t begin, int64_t end, int divisor) {
+    char results[kLine];
+    for (int at = 0; at < kLine / kOutSize; at += kLanes) {
+      auto read = [&](int s) { return load<In>(srcs[s] + (line + at) * kInSize); };
+      store(results + at * kOutSize, Kernel::fold(read, sources, divisor));
+    }
+    stream_edge(dst + begin * kOutSize, results + (begin - line) * kOutSize, (end - begin) * kOutSize);
+  }
+
   // kSources is 0 if it is not known.
   template <int kSources, bool kRefills>
   class Pass {
@@ -107,11 +119,12 @@ struct Loop {
     ALWAYS_INLINE void fold(int64_t begin, int64_t end) {
       const char* start = to_ + begin * kOutSize;
       if (end - begin < kStep) {
-        edge(begin, end);
-      } else if (streaming_ && end - begin >= 16 * kLine && (uintptr_t)start % kOutSize == 0) {
+        partial(to_, srcs_, sources(), begin, end, divisor_);
+        refill_edge(begin, end);
+      } else if (streaming_ && (end - begin) * kOutSize >= 16 * kLine && (uintptr_t)start % kOutSize == 0) {
         const int64_t aligned = begin + bytes_to_line(start) / kOutSize;
-        edge(begin, aligned);
-        edge(lines<true>(aligned, end), end);
+        streamed_edge(begin, begin, aligned);
+        streamed_edge(end - kLine / kOutSize, lines<true>(aligned, end), end);
       } else {
         // The first vector and the last line overlap the aligned lines between them. They are folded first and stored
         // last, since a source may be overwritten.
@@ -151,8 +164,12 @@ struct Loop {
         store(other_.places.first + (i + v * kLanes) * kInSize, load<In>(refill_ + (i + v * kLanes) * kInSize));
     }
 
-    ALWAYS_INLINE void edge(int64_t begin, int64_t end) {
-      partial(to_, srcs_, sources(), begin, end, divisor_);
+    ALWAYS_INLINE void streamed_edge(int64_t line, int64_t begin, int64_t end) {
+      stream_some(to_, srcs_, sources(), line, begin, end, divisor_);
+      refill_edge(begin, end);
+    }
+
+    ALWAYS_INLINE void refill_edge(int64_t begin, int64_t end) {
       if (kRefills) memcpy(other_.places.first + begin * kInSize, refill_ + begin * kInSize, (end - begin) * kInSize);
     }
 
