@@ -16,4 +16,7 @@ static inline bool is_skylake_server() { return false; }
 static inline bool is_ice_lake_server() { return false; }
 #endif
 
+// AMD's processors follow a long run through the cache by themselves, and prefetch instructions only slow it.
+static inline bool long_runs_need_prefetches() { return !is_amd(); }
+
 }  // namespace distcomm

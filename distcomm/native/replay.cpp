@@ -39,8 +39,9 @@ void copy(const CopyTable& table, const Tensors& tensors) {
 
 void sum(const SumTable& table, const Tensors& tensors) {
   nb::gil_scoped_release released;
-  LoopScope scope(false);
-  table.sum(tensors.addresses.data());
+  const bool streaming = worth_streaming(table.bytes());
+  LoopScope scope(streaming);
+  table.sum(tensors.addresses.data(), streaming);
 }
 
 bool agree(Wire& wire, uint64_t digest) {

@@ -36,7 +36,11 @@ class Adder {
     const Dim row = box.dims[box.ndim - 1];
     if (row.src == box.element.size() && row.extent >= kMostLanes && subtotals == 1) length_ = row.extent;
     int64_t* next = offsets_;
-    for_each_index(box.dims, box.ndim - (length_ > 1), [&](int64_t offset, int64_t) { *next++ = offset; });
+    const int64_t apiece = row.extent / length_;  // offsets for each row of the box
+    for_each_index(box.dims, box.ndim - 1, [&](int64_t offset, int64_t) {
+      for (int64_t at = 0; at < apiece; ++at) next[at] = offset + at * row.src;
+      next += apiece;
+    });
     std::fill_n(next, kMostLanes, 0);
   }
 
@@ -141,7 +145,7 @@ void add_uneven_lines(const SumTable& table, char* totals, const char* src, cons
   });
 }
 
-void sum_block(const SumTable& table, char* dst, const char* src, Box box) {
+void sum_block(const SumTable& table, char* dst, const char* src, Box box, bool streaming) {
   const Dim line = table.line.back();
   const bool in_lanes = loop_for(box.element) && table.line.size() == 1 && line.src == box.element.size() &&
                         (table.subtotals == 8 || table.subtotals == kMostSubtotals);
@@ -156,12 +160,21 @@ void sum_block(const SumTable& table, char* dst, const char* src, Box box) {
     add_through_subtotals(table, totals, src, box, adder);
   else
     add_uneven_lines(table, totals, src, dense, box.ndim, adder);
-  copy_strided(dst, totals, table.partial, table.run.to, dense, box.ndim, false);
+  copy_strided(dst, totals, table.partial, table.run.to, dense, box.ndim, streaming);
 }
 
 }  // namespace
 
-void SumTable::sum(Addresses addresses) const {
+int64_t SumTable::bytes() const {
+  auto elements = [](const std::vector<Dim>& dims) {
+    int64_t count = 1;
+    for (Dim dim : dims) count *= dim.src ? dim.extent : 1;
+    return count;
+  };
+  return elements(run.dims) * (run.to.size() + elements(lines) * elements(line) * run.from.size());
+}
+
+void SumTable::sum(Addresses addresses, bool streaming) const {
   if (!addresses[run.dst]) return;
   char* dst = addresses[run.dst] + run.dst_offset;
   const char* src = addresses[run.src] + run.src_offset;
@@ -179,7 +192,8 @@ void SumTable::sum(Addresses addresses) const {
   for_each_index(dims.data(), cut, [&](int64_t s, int64_t d) {
     for (int64_t at = 0; at < whole.extent; at += step) {
       dims[cut].extent = std::min(step, whole.extent - at);
-      sum_block(*this, dst + d + at * whole.dst, src + s + at * whole.src, {run.from, &dims[cut], (int)dims.size() - cut});
+      sum_block(*this, dst + d + at * whole.dst, src + s + at * whole.src, {run.from, &dims[cut], (int)dims.size() - cut},
+                streaming);
     }
   });
 }

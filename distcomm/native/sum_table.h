@@ -12,7 +12,8 @@ struct SumTable {
   Element partial;
   int64_t subtotals;
 
-  void sum(Addresses addresses) const;
+  void sum(Addresses addresses, bool streaming) const;
+  int64_t bytes() const;  // that it touches, on both sides
 };
 
 }  // namespace distcomm

@@ -15,7 +15,7 @@ DENSE = ("dense", "offset")
 
 
 @item_sizes
-@pytest.mark.parametrize("count", [2, 3, 4, 5, 8, 17, 64])
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 6, 7, 8, 13, 17, 64, 66])
 def test_last_axis_stack_and_unstack(device_kind, dtype, count):
     for shape, layouts in (((256,), DENSE), ((37, 131), (*DENSE, "padded"))):
         x = [random_bits(shape, dtype, seed) for seed in range(count)]
@@ -134,6 +134,17 @@ def large_input(shapes):
 def test_results_too_large_for_the_cache(device_kind, name):
     shapes, args = OVER_32_MB[name]
     check_kernel(device_kind, name, large_input(shapes), *args, layouts=("offset",))
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(3, "float16"), (6, "uint8"), (7, "float64")])
+def test_few_strands_too_long_for_the_cache(host, count, dtype):
+    woven = random_bits((14 * MIB // count // np.dtype(dtype).itemsize + 1, count), dtype)
+    check_kernel(host, "unstack", woven, -1, layouts=("offset",))
+    check_kernel(host, "stack", list(np.ascontiguousarray(woven.T)), -1, layouts=("offset",))
+
+
+def test_a_gradient_too_large_for_the_cache(host):
+    check_kernel(host, "tile_grad", values((2 * 1031, 4 * 1027), "float32"), (1031, 1027), (2, 4), layouts=("offset",))
 
 
 @pytest.mark.parametrize("width", [32, 36, 37, 128])

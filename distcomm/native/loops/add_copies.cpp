@@ -1,4 +1,5 @@
 // The inner loops for sums of real floats. Each result gets a lane, so each keeps its order.
+#include "../processor.h"
 #include "loops.h"
 #include "numbers.h"
 
@@ -26,7 +27,7 @@ struct Prefetcher {
   bool on;
 
   ALWAYS_INLINE void advance(int64_t bytes) {
-    for (int64_t line = 0; on && line < bytes; line += kLine) prefetch((const char*)next, line);
+    for (int64_t line = 0; on && line < bytes; line += kLine) prefetch_far((const char*)next, line);
     next += bytes;
   }
 };
@@ -64,6 +65,7 @@ template <class From, int N, int kSubtotals>
 void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t copies) {
   using Stored = typename From::Stored;
   using Wide = typename From::Wide;
+  const bool prefetches = long_runs_need_prefetches();
   for (int64_t row = 0; row < count; ++row) {
     const char* line = src + offsets[row];
     auto vector = [&](int64_t at) { return From::template widen<N>(load<Vector<Stored, N>>(line + at * sizeof(Stored))); };
@@ -71,13 +73,13 @@ void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t co
     for (int part = 0; part < kSubtotals / N; ++part) sums[part] = vector(part * N);
     int64_t at = kSubtotals;
     for (; at + kSubtotals <= copies; at += kSubtotals) {
-      prefetch(line, at * sizeof(Stored) + kAhead);
+      if (prefetches) prefetch(line, at * sizeof(Stored) + kAhead);
       for (int part = 0; part < kSubtotals / N; ++part) sums[part] += vector(at + part * N);
     }
     Wide total = load<Wide>(totals + row * sizeof(Wide)), last[kSubtotals];
 #pragma GCC unroll 32
     for (int lane = 0; lane < kSubtotals; ++lane) total += sums[lane / N][lane % N];
-    for (int part = 0; part < kSubtotals; part += N) store((char*)(last + part), vector(copies - kSubtotals + part));
+    for (int part = 0; at < copies && part < kSubtotals; part += N) store((char*)(last + part), vector(copies - kSubtotals + part));
     for (; at < copies; ++at) total += last[at - (copies - kSubtotals)];
     store(totals + row * sizeof(Wide), total);
   }

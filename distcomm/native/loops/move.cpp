@@ -41,7 +41,10 @@ class Mover {
       // The first and the last line overlap the aligned lines between them. They are read first and written last,
       // since the source may be overwritten.
       const Line first(from_ + begin), last(from_ + end - kLine);
-      lines(aligned, end);
+      int64_t at = aligned;
+      if (bytes >= kLongMove && !long_runs_need_prefetches())
+        for (; at + kAhead <= end; at += kLine) write(at, Line(from_ + at));
+      lines(at, end);
       write(begin, first);
       write(end - kLine, last);
     }

@@ -1,4 +1,5 @@
 // The copy engine's inner loops for rows: at fixed strides, side by side, and in ragged pieces.
+#include "../processor.h"
 #include "line.h"
 #include "loops.h"
 #include "move_list.h"
@@ -22,7 +23,7 @@ ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, Mo
 
 // Fills at least a line. The first vector and the last line overlap the aligned lines between them.
 template <class Word>
-ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes) {
+ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes, bool prefetches) {
   constexpr int64_t size = sizeof(Word);
   const auto words = Vector<Word, kVectorBytes / size>{} + word;
   auto fill_line = [&](int64_t at) {
@@ -30,7 +31,7 @@ ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes) {
   };
   store(dst, words);
   for (int64_t at = -(uintptr_t)dst % kVectorBytes / size * size; at + kLine <= bytes; at += kLine) {
-    prefetch_to_write(dst, at + kAhead);
+    if (prefetches) prefetch_to_write(dst, at + kAhead);
     fill_line(at);
   }
   fill_line(bytes - kLine);
@@ -42,8 +43,10 @@ void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim
   constexpr int64_t size = sizeof(Word);
   auto move = [](char* to, const char* from) { store(to, load<Word>(from)); };
   if (inner.dst == size && inner.extent >= 16) {
-    if (const int64_t bytes = inner.extent * size; inner.src == 0 && bytes >= kLine)
-      return each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { fill(to, load<Word>(from), bytes); });
+    const int64_t bytes = inner.extent * size;
+    const bool prefetches = long_runs_need_prefetches();
+    if (inner.src == 0 && bytes >= kLine)
+      return each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { fill(to, load<Word>(from), bytes, prefetches); });
     if (inner.src == 0) return each_row(dst, src, outer, {inner.extent, 0, size}, move);
     if (inner.src == -size) return each_row(dst, src, outer, {inner.extent, -size, size}, move);
     if (inner.src == 2 * size) return each_row(dst, src, outer, {inner.extent, 2 * size, size}, move);
@@ -64,9 +67,10 @@ void move_word_pairs(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 
 // For a destination that is written in order. The last line overlaps the one before.
 ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, int64_t src_ahead) {
+  const bool prefetches = long_runs_need_prefetches();
   auto move = [&](int64_t at) {
     prefetch(src, at + src_ahead);
-    prefetch_to_write(dst, at + kAhead);
+    if (prefetches) prefetch_to_write(dst, at + kAhead);
     Line(src + at).store_to(dst + at);
   };
   for (int64_t at = 0; at < bytes - kLine; at += kLine) move(at);
