@@ -70,9 +70,9 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
 }
 
-// Most of a typical last-level cache, or half of an AMD chiplet's. A Skylake server's core streams at half the rate of
-// its prefetched stores.
-bool worth_streaming(int64_t bytes) { return bytes > (is_amd() ? 16 : 26) << 20 && !is_skylake_server(); }
+// Most of a typical last-level cache. AMD's streaming stores are quick, and pay sooner; a Skylake server's run at half
+// the rate of its prefetched ones.
+bool worth_streaming(int64_t bytes) { return bytes > (is_amd() ? 20 : 26) << 20 && !is_skylake_server(); }
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {
   if (control_ & kUnusualModes) write_control(control_ & ~kUnusualModes);

@@ -36,7 +36,9 @@ int64_t perform(const Task& task) {
     const bool into_slot = slot && !into_both && !(to && task.streams_slot);
     const bool into_output = to && !unpacks && (!slot || into_both);
     const bool into_neither = !into_slot && !into_output;
-    const bool bounces_in = packs && (folds || into_neither), bounces_out = folds && into_neither;
+    // Short rows cannot be streamed, so a slot that must be gets them from a buffer.
+    const bool bounces_in = packs && (folds || into_neither || task.streams_slot);
+    const bool bounces_out = folds && into_neither;
     const bool streaming = into_slot ? task.streams_slot : into_output && task.streams_output;
 
     int64_t most = fresh ? std::min(task.count, task.refillable) - done : task.count - done;
@@ -61,7 +63,7 @@ int64_t perform(const Task& task) {
                             source.starts, fresh.places});
     } else if (into_neither) {
       result = source;
-    } else if (!packs) {
+    } else if (!packs || bounces_in) {
       const Places echo = into_both ? Places{slot} : echoes_twin ? twin.places : Places{};
       loops.move(bytes, {result, source, streaming, fresh.places, echo, task.claims, wanted});
     }

@@ -96,7 +96,7 @@ def test_hundreds_of_tensors_in_a_chunk(world, name, strided):
     ("rows", "dtype", "result"), [(150, "float32", None), (150, "float16", "float64"), (1900, "float32", None)]
 )
 def test_long_rows_of_strided_tensors(world, rows, dtype, result):
-    """Loops use such rows where they lie, and chunks end inside them. The largest results are written past the cache."""
+    """Loops use such rows where they lie, and chunks end inside them. The largest go past the cache."""
     if rows > 150 and world.size > 2:
         pytest.skip("slow, and more ranks add nothing to it")
     model, width = model_of(world), 1031 * world.size

@@ -77,6 +77,13 @@ ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, 
   move(bytes - kLine);
 }
 
+// For a row that is repeated: strictly in order and with no prefetches, so that the processor follows the writes.
+ALWAYS_INLINE void move_row_unaided(char* dst, const char* src, int64_t bytes) {
+  Line(src).store_to(dst);
+  for (int64_t at = bytes_to_line(dst); at + kLine <= bytes; at += kLine) Line(src + at).store_to(dst + at);
+  Line(src + bytes - kLine).store_to(dst + bytes - kLine);
+}
+
 void move_long_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
   MoveList list(move, streaming);
   each_row(dst, src, outer, inner, [&](char* to, const char* from) { list.add(to, from, bytes); });
@@ -110,6 +117,8 @@ void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, 
       for (int64_t at = 0; at < bytes; at += kLine) prefetch(from, at + src_ahead);
       stream_edge(to, from, bytes);
     });
+  else if (!streaming && bytes >= 4 * kLine && inner.src == 0 && inner.dst == bytes && !long_runs_need_prefetches())
+    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_row_unaided(to, from, bytes); });
   else if (bytes >= 8 * kLine || (streams_on && bytes % 4 == 0))
     move_long_rows(dst, src, bytes, outer, inner, streaming);
   else if (bytes >= kLine && inner.dst == bytes && outer.extent * inner.extent * bytes >= kWorthPrefetching)
