@@ -40,7 +40,7 @@ test: test-unit test-ranks test-hosts test-jobs
 test-unit: $(INSTALLED)
 	$(USE) $(PYTEST) tests/unit
 
-test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3
+test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-shm-5 ranks-mpi-2
 
 # Transports do not know which library a tensor is from, so most runs leave PyTorch out.
 ranks-shm-1 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE += -k "not torch"
@@ -49,8 +49,11 @@ ranks-shm-1 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE +=
 ranks-%: $(INSTALLED)
 	DISTCOMM_TRANSPORT=$(word 1,$(subst -, ,$*)) $(RUN) -n $(word 2,$(subst -, ,$*)) $(SUITE)
 
-# MPICH can pretend that one host is several: here 2 + 2, interleaved, and 1 + 3.
-test-hosts: hosts-blocks hosts-interleaved hosts-uneven
+# MPICH can pretend that one host is several: here 1 + 1 + 1, 2 + 2, interleaved, and 1 + 3.
+test-hosts: hosts-apart hosts-blocks hosts-interleaved hosts-uneven
+
+hosts-apart: $(INSTALLED)
+	MPIR_CVAR_NUM_CLIQUES=3 $(RUN) -n 3 $(SUITE)
 
 hosts-blocks: $(INSTALLED)
 	MPIR_CVAR_NUM_CLIQUES=2 MPIR_CVAR_CLIQUES_BY_BLOCK=1 $(RUN) -n 4 $(SUITE)

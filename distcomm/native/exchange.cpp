@@ -16,6 +16,7 @@ struct Workspace {
   Segments rows[kSides];
   std::vector<const char*> sources;
   std::vector<char*> landings;  // where each numbered receive puts its bytes; null if straight in the output
+  std::vector<Outgoing> held;   // until the header round has succeeded
 };
 
 }  // namespace
@@ -46,15 +47,17 @@ class Exchange::Pass {
  public:
   Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, Workspace& workspace)
       : exchange_(exchange), wire_(wire), addresses_(addresses), in_place_(in_place), workspace_(workspace),
-        streaming_(exchange.streaming_ && !in_place), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()) {
+        streaming_(exchange.streaming_ && !in_place), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()),
+        ticks_(exchange.rounds_ + exchange.stages_ - 1) {
     workspace.landings.resize(2 * exchange.receives_.size());
   }
 
-  // Within one island the first chunk rides with the header: it is only packed, so a refusal leaves nothing to undo.
+  // The first chunk may ride with the header: it is only packed, so a refusal leaves nothing to undo.
   bool run(bool with_header) {
-    const int64_t ticks = exchange_.rounds_ + exchange_.stages_ - 1;
-    for (int64_t tick = 0; tick < ticks; ++tick) {
-      post_receives(tick);
+    holding_ = with_header && !wire_.one_island();
+    workspace_.held.clear();
+    for (int64_t tick = 0; tick < ticks_; ++tick) {
+      if (!holding_) post_receives(tick);
       if (tick > 0) wire_.await_mates();
       if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
       if (tick > 0 && long_chunks_) wire_.sample_distance();
@@ -62,8 +65,9 @@ class Exchange::Pass {
       refilled_ = 0;
       if (swaps) take_all(kKeeping, tick);
       take_all(kSending, tick);
+      if (holding_ && !agree_and_send()) return false;
       if (long_chunks_) fence_streamed_stores();
-      if (tick < ticks - 1) wire_.publish(exchange_.digest_);
+      if (tick < ticks_ - 1) wire_.publish(exchange_.digest_);
       // This frees their bank. Also, a send advances only inside MPI, so its receiver would sit out the steps below.
       wire_.await_sends_before(first_tick_ + tick);
       if (!swaps) take_all(kKeeping, tick);
@@ -106,8 +110,22 @@ class Exchange::Pass {
       char* landing = lent ? nullptr : wire_.inbox(tick) + index * exchange_.slot_bytes_;
       workspace_.landings[receive_number(index, tick)] = landing;
       wire_.receive(receive_number(index, tick), lent ? lent : landing,
-                    chunk.count * chunk.batch->elements[receive.form].size(), receive.peer, kDataTag);
+                    chunk.count * chunk.batch->elements[receive.form].size(), receive.peer);
     }
+  }
+
+  bool agree_and_send() {
+    if (!wire_.agree_alone(exchange_.digest_, workspace_.held)) return false;
+    holding_ = false;
+    post_receives(0);
+    for (Outgoing chunk : workspace_.held) send(chunk, 0);
+    return true;
+  }
+
+  void send(Outgoing chunk, int64_t tick) {
+    if (holding_) return workspace_.held.push_back(chunk);
+    // MPI buffers what comes before its receive is posted. The next call's header round paces the last ticks.
+    wire_.send(chunk, tick % 2 && tick + 2 < ticks_);
   }
 
   void take_all(Role role, int64_t tick) {
@@ -144,7 +162,7 @@ class Exchange::Pass {
     char* lent = slot && step.passes_input_on() && !step.shared && !step.keep
                      ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
     if (!lent) compute(step, tick, chunk, input, slot, keep);
-    for (int peer : step.remote) wire_.send(lent ? lent : slot, chunk.count * size, peer, kDataTag);
+    for (int peer : step.remote) send({lent ? lent : slot, int(chunk.count * size), peer}, tick);
     if (lent && keep) compute(step, tick, chunk, input, nullptr, keep);
   }
 
@@ -189,11 +207,13 @@ class Exchange::Pass {
   Workspace& workspace_;
   const bool streaming_, long_chunks_;
   const uint64_t first_tick_;
+  const int64_t ticks_;
+  bool holding_ = false;
   int64_t refilled_ = 0;  // elements that the sending step need no longer handle in this tick
 };
 
 bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
-  const bool header_rides = wire.one_island() && rounds_ > 0;
+  const bool header_rides = (wire.one_island() || wire.alone()) && rounds_ > 0;
   if (!header_rides && !wire.agree(digest_)) return false;
   if (!rounds_) return true;
   thread_local Workspace workspace;

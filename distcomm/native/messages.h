@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace distcomm {
 
@@ -18,34 +19,41 @@ struct MpiFailure : std::runtime_error {
   explicit MpiFailure(int code) : std::runtime_error(std::to_string(code)) {}
 };
 
-struct Request {
-  union {
+// The messages that carry one chunk.
+struct Parcel {
+  union Request {
     void* pointer;
     int integer;
-  } handle{};
-  bool active = false;
+  };
+  std::vector<Request> requests;
+  size_t ended = 0;
 };
 
 class Messages {
  public:
-  explicit Messages(const MpiApi& api) : api_(api) {}
+  static constexpr int kCrumb = 256;  // so few bytes join the message before them
 
-  // A synchronous send waits for its receive, and so needs no buffers. UCX would copy megabytes through its own.
-  void send(const char* data, int bytes, int peer, int tag, Request& request) const {
-    start(bytes >= kWorthAHandshake ? api_.issend : api_.isend, const_cast<char*>(data), bytes, peer, tag, request);
+  Messages(const MpiApi& api, int message_bytes) : api_(api), message_bytes_(message_bytes) {}
+
+  // A synchronous send waits for its receive. So a `paced` sender cannot run ahead, and a long message needs no
+  // buffers, where UCX would copy megabytes through its own.
+  void send(const char* data, int bytes, int peer, int tag, bool paced, Parcel& parcel) const {
+    start(const_cast<char*>(data), bytes, peer, tag, parcel, [&](int length, bool last) {
+      return (paced && last) || length >= kWorthAHandshake ? api_.issend : api_.isend;
+    });
   }
-  void receive(char* data, int bytes, int peer, int tag, Request& request) const {
-    start(api_.irecv, data, bytes, peer, tag, request);
+  void receive(char* data, int bytes, int peer, int tag, Parcel& parcel) const {
+    start(data, bytes, peer, tag, parcel, [&](int, bool) { return api_.irecv; });
   }
 
-  bool done(Request& request) const {
-    if (!request.active) return true;
-    int flag = 0;
-    Status status;
-    request.active = false;  // a request that fails is gone too
-    check(call(api_.test, (void*)&request.handle, &flag, (void*)&status));
-    request.active = !flag;
-    return flag;
+  bool done(Parcel& parcel) const {
+    while (parcel.ended < parcel.requests.size()) {
+      int flag = 0;
+      Status status;
+      check(call(api_.test, (void*)&parcel.requests[parcel.ended++], &flag, (void*)&status));  // one that fails is gone too
+      if (!flag) return --parcel.ended, false;
+    }
+    return true;
   }
 
   // Lets MPI advance whatever else is pending in this process.
@@ -55,12 +63,12 @@ class Messages {
     with_handles([&](auto comm, auto) { return call(api_.iprobe, peer, tag, comm, &flag, (void*)&status); });
   }
 
-  // MPI may still use the request's buffer afterwards, so that must never be freed.
-  void abandon(Request& request, bool cancel) const {
-    if (!request.active) return;
-    if (cancel) call(api_.cancel, (void*)&request.handle);
-    call(api_.request_free, (void*)&request.handle);
-    request.active = false;
+  // MPI may still use the parcel's buffer afterwards, so that must never be freed.
+  void abandon(Parcel& parcel, bool cancel) const {
+    for (; parcel.ended < parcel.requests.size(); ++parcel.ended) {
+      if (cancel) call(api_.cancel, (void*)&parcel.requests[parcel.ended]);
+      call(api_.request_free, (void*)&parcel.requests[parcel.ended]);
+    }
   }
 
  private:
@@ -81,12 +89,21 @@ class Messages {
   void with_handles(Call call) const {
     check(api_.pointer_handles ? call((void*)api_.comm, (void*)api_.byte) : call((int)api_.comm, (int)api_.byte));
   }
-  void start(uintptr_t function, void* data, int bytes, int peer, int tag, Request& request) const {
-    with_handles([&](auto comm, auto byte) { return call(function, data, bytes, byte, peer, tag, comm, (void*)&request.handle); });
-    request.active = true;
+  template <class Choose>
+  void start(char* data, int bytes, int peer, int tag, Parcel& parcel, Choose function) const {
+    parcel.requests.clear(), parcel.ended = 0;
+    for (int length; bytes; data += length, bytes -= length) {
+      length = bytes > message_bytes_ + kCrumb ? message_bytes_ : bytes;
+      Parcel::Request request;
+      with_handles([&](auto comm, auto byte) {
+        return call(function(length, length == bytes), (void*)data, length, byte, peer, tag, comm, (void*)&request);
+      });
+      parcel.requests.push_back(request);
+    }
   }
 
   MpiApi api_;
+  int message_bytes_;
 };
 
 }  // namespace distcomm

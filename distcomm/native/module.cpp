@@ -138,7 +138,8 @@ NB_MODULE(_native, m) {
         new (self) Wire(
             {field<int>(layout, "rank"), field<int>(layout, "mate"), field<int>(layout, "mates"),
              field<std::vector<int>>(layout, "leaders"), field<int>(layout, "island"), field<uintptr_t>(layout, "shared"),
-             field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<bool>(layout, "crowded")},
+             field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<int>(layout, "message_bytes"),
+             field<int>(layout, "rider_bytes"), field<bool>(layout, "crowded")},
             {address("isend"), address("issend"), address("irecv"), address("test"), address("iprobe"),
              address("cancel"), address("request_free"), address("comm"), address("byte"),
              field<bool>(api, "pointer_handles")},

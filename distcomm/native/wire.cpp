@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -33,8 +34,9 @@ void relax() {
 
 // Between AMD's chiplets, slots travel past the cache (cache_distance.h), so there are no lines to keep.
 Wire::Wire(WireLayout layout, const MpiApi& api, Watch watch)
-    : layout_(std::move(layout)), swaps_banks_(layout_.mates == 2 && one_island() && !is_amd()), messages_(api),
-      watch_(std::move(watch)) {}
+    : layout_(std::move(layout)), swaps_banks_(layout_.mates == 2 && one_island() && !is_amd()),
+      messages_(api, layout_.message_bytes), watch_(std::move(watch)),
+      headers_(one_island() ? nullptr : new Header[kHeaders]{}) {}
 
 // Spins, then yields, then sleeps: the peer may need this very core.
 template <class Ready>
@@ -98,32 +100,54 @@ bool Wire::agree(uint64_t digest) {
   await_mates();
   if (!mates_posted(digest)) digest = kRefusal;
   if (one_island()) return digest != kRefusal;
-  publish(layout_.mate == 0 ? agree_with_leaders(digest) : kRefusal);
+  publish(layout_.mate == 0 ? agree_with_leaders(digest, {}) : kRefusal);
   await_mates();
   return posted(0) != kRefusal;
 }
 
-// Dissemination: after log2(islands) rounds every leader has heard, at first or second hand, from every other.
-uint64_t Wire::agree_with_leaders(uint64_t digest) {
+bool Wire::agree_alone(uint64_t digest, std::vector<Outgoing>& first) {
+  Outgoing rider{};
+  const auto chunk = std::find_if(first.begin(), first.end(), [&](Outgoing each) { return each.peer == leader(1); });
+  if (chunk != first.end()) {
+    rider = {chunk->data, std::min(chunk->bytes, layout_.rider_bytes), chunk->peer};
+    chunk->data += rider.bytes, chunk->bytes -= rider.bytes;
+  }
+  return agree_with_leaders(digest, rider) != kRefusal;
+}
+
+int Wire::leader(int distance) const {
   const int count = layout_.leaders.size();
-  for (int distance = 1; distance < count; distance *= 2) {
-    header_out_ = digest;
-    receive(0, (char*)&header_in_, sizeof digest, layout_.leaders[(layout_.island + count - distance) % count], kHeaderTag);
-    send((char*)&header_out_, sizeof digest, layout_.leaders[(layout_.island + distance) % count], kHeaderTag);
+  return layout_.leaders[(layout_.island + count + distance) % count];
+}
+
+// Dissemination: after log2(islands) rounds every leader has heard, at first or second hand, from every other.
+uint64_t Wire::agree_with_leaders(uint64_t digest, Outgoing rider) {
+  constexpr int kBeforeRider = offsetof(Header, rider);
+  static_assert(kBeforeRider <= Messages::kCrumb, "a header is one message");
+  for (int distance = 1; distance < (int)layout_.leaders.size(); distance *= 2, rider = {}) {
+    Header &sent = headers_[kSent], &heard = headers_[distance == 1 ? kFromNeighbour : kFromOther];
+    sent.digest = digest, sent.rider_bytes = rider.bytes;
+    std::copy_n(rider.data, rider.bytes, sent.rider);
+    messages_.receive((char*)&heard, kBeforeRider + layout_.rider_bytes, leader(-distance), kHeaderTag, receives_[0]);
+    messages_.send((char*)&sent, kBeforeRider + rider.bytes, leader(distance), kHeaderTag, false, next_send());
     await_receive(0);
     await_oldest_send();
-    if (header_in_ != digest) digest = kRefusal;
+    if (heard.digest != digest) digest = kRefusal;
   }
   return digest;
 }
 
-void Wire::send(const char* data, int bytes, int peer, int tag) {
+Parcel& Wire::next_send() {
   if (sends_.size() == kSendsInFlight) await_oldest_send();
-  messages_.send(data, bytes, peer, tag, sends_.emplace_back(Send{{}, tick_}).request);
+  return sends_.emplace_back(Send{{}, tick_}).parcel;
+}
+
+void Wire::send(Outgoing chunk, bool paced) {
+  messages_.send(chunk.data, chunk.bytes, chunk.peer, kDataTag, paced, next_send());
 }
 
 void Wire::await_oldest_send() {
-  wait([&] { return messages_.done(sends_.front().request); }, kRequestSpins);
+  wait([&] { return messages_.done(sends_.front().parcel); }, kRequestSpins);
   sends_.pop_front();
 }
 
@@ -131,9 +155,12 @@ void Wire::await_sends_before(uint64_t tick) {
   while (!sends_.empty() && sends_.front().tick < tick) await_oldest_send();
 }
 
-void Wire::receive(size_t number, char* data, int bytes, int peer, int tag) {
+void Wire::receive(size_t number, char* data, int bytes, int peer) {
   if (number >= receives_.size()) receives_.resize(number + 1);
-  messages_.receive(data, bytes, peer, tag, receives_[number]);
+  Header& heard = headers_[kFromNeighbour];
+  const int arrived = layout_.mate == 0 && peer == leader(-1) ? std::exchange(heard.rider_bytes, 0) : 0;
+  std::copy_n(heard.rider, arrived, data);
+  messages_.receive(data + arrived, bytes - arrived, peer, kDataTag, receives_[number]);
 }
 
 void Wire::await_receive(size_t number) {
@@ -141,8 +168,8 @@ void Wire::await_receive(size_t number) {
 }
 
 void Wire::abandon_messages() {
-  for (Request& request : receives_) messages_.abandon(request, true);
-  for (Send& send : sends_) messages_.abandon(send.request, false);
+  for (Parcel& parcel : receives_) messages_.abandon(parcel, true);
+  for (Send& send : sends_) messages_.abandon(send.parcel, false);
   sends_.clear();
 }
 

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "cache_distance.h"
@@ -34,7 +35,13 @@ struct WireLayout {
   uintptr_t shared;          // per mate: its counters, then its banks
   uintptr_t inbox;           // two private banks for what MPI receives
   int64_t bank_bytes;
-  bool crowded;  // more ranks than cores
+  int message_bytes, rider_bytes;  // the most of a chunk that one message takes, and that a header takes along
+  bool crowded;                    // more ranks than cores
+};
+
+struct Outgoing {
+  const char* data;
+  int bytes, peer;
 };
 
 class Wire {
@@ -45,7 +52,10 @@ class Wire {
 
   // The header round: whether every rank of the group posted this digest.
   bool agree(uint64_t digest);
+  // The same for a rank that has no mate. The header takes along the start of one of `first`, which then lacks that.
+  bool agree_alone(uint64_t digest, std::vector<Outgoing>& first);
   bool one_island() const { return layout_.leaders.size() == 1; }
+  bool alone() const { return layout_.mates == 1; }
 
   // Ends this rank's writes of the tick, with release ordering.
   void publish(uint64_t digest = kRefusal);
@@ -67,10 +77,10 @@ class Wire {
   char* own_bank(uint64_t tick) const { return bank(layout_.mate, tick); }
   char* inbox(uint64_t tick) const { return (char*)layout_.inbox + tick % 2 * layout_.bank_bytes; }
 
-  void send(const char* data, int bytes, int peer, int tag);
+  void send(Outgoing chunk, bool paced);
   void await_sends_before(uint64_t tick);
   // Receives are numbered by the caller; a number is free again once awaited.
-  void receive(size_t number, char* data, int bytes, int peer, int tag);
+  void receive(size_t number, char* data, int bytes, int peer);
   void await_receive(size_t number);
   void abandon_messages();
 
@@ -89,14 +99,21 @@ class Wire {
     } probes[2];  // written with each tick and never polled, so that a read has to fetch it
   };
   struct Send {
-    Request request;
+    Parcel parcel;
     uint64_t tick;
+  };
+  struct Header {
+    uint64_t digest;
+    int rider_bytes;
+    alignas(64) char rider[64 << 10];  // the start of the first chunk between the two ranks
   };
 
   char* region(int mate) const { return (char*)layout_.shared + mate * (kBesideBanks + kBanks * layout_.bank_bytes); }
   Control& control(int mate) const { return *(Control*)region(mate); }
   uint64_t posted(int mate) const { return control(mate).digests[(tick_ - 1) % 2].load(std::memory_order_relaxed); }
-  uint64_t agree_with_leaders(uint64_t digest);
+  int leader(int distance) const;
+  uint64_t agree_with_leaders(uint64_t digest, Outgoing rider);
+  Parcel& next_send();
   void await_oldest_send();
   template <class Ready>
   void wait(Ready ready, int spins);
@@ -108,8 +125,9 @@ class Wire {
   CacheDistance distance_;
   uint64_t tick_ = 0, waits_ = 0;
   std::deque<Send> sends_;
-  std::deque<Request> receives_;
-  uint64_t header_out_ = 0, header_in_ = 0;
+  std::vector<Parcel> receives_{1};
+  enum { kSent, kFromNeighbour, kFromOther, kHeaders };
+  std::unique_ptr<Header[]> headers_;
 };
 
 }  // namespace distcomm

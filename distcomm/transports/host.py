@@ -1,5 +1,6 @@
 """A group's transport for host memory: shared banks within each island, MPI messages between islands."""
 
+import glob
 import mmap
 from typing import NamedTuple
 
@@ -14,8 +15,21 @@ _CACHED_TICK = 256 << 10
 _TIGHT_SLOT = 128 << 10  # where that cache also holds another rank's data, or the input that a pair folds a tick later
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
-_MESSAGE = 512 << 10
 _SMALLEST_SLOT = 4 << 10
+
+
+class _Framing(NamedTuple):
+    """The most bytes of a chunk between islands, of one of its messages, and of its start that rides with a header."""
+
+    chunk: int
+    message: int
+    rider: int
+
+
+# A message that fits one of TCP's largest packets, and Open MPI's eager limit, is quicker than any longer one.
+_OVER_TCP = _Framing(16 * 63 << 10, 63 << 10, 63 << 10)
+# Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
+_WITHOUT_COPIES = _Framing(512 << 10, 512 << 10, 1 << 10)
 
 
 class WireLayout(NamedTuple):
@@ -29,7 +43,14 @@ class WireLayout(NamedTuple):
     shared: int
     inbox: int
     bank_bytes: int
+    message_bytes: int
+    rider_bytes: int
     crowded: bool
+
+
+def has_rdma() -> bool:
+    """Linux lists RoCE and EFA devices there too."""
+    return bool(glob.glob("/sys/class/infiniband/*"))
 
 
 def bank_bytes(topology: Topology) -> int:
@@ -44,8 +65,9 @@ def island_bytes(topology: Topology, rank: int) -> int:
 
 
 class HostTransport:
-    def __init__(self, channel: Channel, topology: Topology, shared: mmap.mmap, crowded: bool) -> None:
+    def __init__(self, channel: Channel, topology: Topology, shared: mmap.mmap, crowded: bool, over_tcp: bool) -> None:
         self.topology, self.crowded = topology, crowded
+        self._framing = _OVER_TCP if over_tcp else _WITHOUT_COPIES
         island = topology.island_of[channel.rank]
         mates, bank = topology.islands[island], bank_bytes(topology)
         self.mates = len(mates)
@@ -53,7 +75,8 @@ class HostTransport:
         leaders = [members[0] for members in topology.islands]
         shared_at, inbox_at = map(shm.address_of, self._memory)
         layout = WireLayout(
-            channel.rank, mates.index(channel.rank), len(mates), leaders, island, shared_at, inbox_at, bank, crowded
+            *(channel.rank, mates.index(channel.rank), len(mates), leaders, island, shared_at, inbox_at),
+            *(bank, self._framing.message, self._framing.rider, crowded),
         )
         self.wire = _native.Wire(layout, channel.api(), channel.watch)
 
@@ -64,7 +87,7 @@ class HostTransport:
     def slot_bytes(self, schedule: Schedule) -> int:
         room = bank_bytes(self.topology) // schedule.width
         if len(self.topology.islands) > 1:
-            room = min(room, _MESSAGE)
+            room = min(room, self._framing.chunk)
         else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
             if self.wire.swaps_banks or self.crowded:

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 from support.data import BFLOAT16, FLOAT8, batch, values
-from support.kinds import Kind, assert_untouched
-from support.ranks import assert_still_works
+from support.kinds import Kind, assert_same, assert_untouched
+from support.ranks import assert_still_works, model_of
 
 import distcomm as dc
 
@@ -174,13 +174,24 @@ def test_ranks_disagree_on_the_call(world, last):
     assert_still_works(world)
 
 
-def test_both_sides_of_a_mismatch_were_agreed_before(world, last):
-    """Each rank has a cached plan for what it passes."""
-    for length in (3, 4):
-        world.all_reduce(np.ones(length))
-    with pytest.raises(dc.MismatchError):
-        world.all_reduce(np.ones(3 if world.rank == last else 4))
-    assert_still_works(world)
+@pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast"])
+@pytest.mark.parametrize("length", [3, 100_003])
+def test_both_sides_of_a_mismatch_were_agreed_before(world, host, last, name, length):
+    """Each rank has a cached plan for what it passes, so its first chunk sets out with the header."""
+    method, calls = getattr(world, name), []
+    for dtype in ("int16", "float64"):
+        xs = [values((length,), dtype, rank) for rank in range(world.size)]
+        expected = getattr(model_of(world), name)(xs)
+        calls.append((xs[world.rank], expected))
+        method(xs[world.rank], out=host.poisoned(expected))
+    for odd in (0, last):
+        x, expected = calls[world.rank == odd]
+        out = host.poisoned(expected)
+        with pytest.raises(dc.MismatchError):
+            method(x, out=out)
+        assert_untouched(out)
+        for x, expected in calls:
+            assert_same(method(x, out=host.poisoned(expected)), expected)
 
 
 def test_the_message_names_the_first_difference(world, kind, last):

@@ -145,6 +145,14 @@ def test_lengths_around_powers_of_two(world, device_kind):
         assert_same(world.all_gather(mine[:length]), np.concatenate([x[:length] for x in xs]))
 
 
+def test_lengths_around_the_ends_of_messages(world):
+    """Between hosts, chunks are cut into messages of 63 KiB, of which the last may take 256 bytes more."""
+    xs = [values((1_100_000,), "uint8", rank) for rank in range(world.size)]
+    for length in (count * 63 * 1024 + more for count in (1, 2, 16, 17) for more in (-1, 0, 1, 256, 257)):
+        assert_same(world.all_gather(xs[world.rank][:length]), np.concatenate([x[:length] for x in xs]))
+        assert_same(world.broadcast(xs[world.rank][:length]), xs[0][:length])
+
+
 def test_thousands_of_small_tensors(world, device_kind):
     """Their description alone spans several chunks."""
     xs = [values((3000, 7), seed=rank) for rank in range(world.size)]
