@@ -109,6 +109,8 @@ def _cliffs() -> Iterator[Entry]:
         yield from _each_collective(f"dtype {dtype}", collectives.ordinary, [(1 << 20,)], dtype)
     for dtype in MOVED_DTYPES:
         yield _entry(f"dtype {dtype} all_gather", collectives.ordinary, "all_gather", [(1 << 20,)], dtype)
+    for size, length in (("256KiB", 1 << 16), ("4MiB", 1 << 20)):
+        yield from _each_collective(f"rewritten {size}", collectives.rewritten, [(length,)])
     for layout in LAYOUTS:
         yield from _each_collective(f"strided {layout}", collectives.strided, layout, 1000, 1000)
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,12 +89,14 @@ def place_results(result: Tree, out: Tree, first_slot: int) -> NewResults | Give
 
 def compose(stages: Stages, inputs: Tree, out: Tree, gather: Callable[[Tree], Gathering] | None = None) -> Plan:
     """`gather` gives what all ranks bring to the collective, with the tree that it is handed as this rank's."""
-    try:
+    with suppress(NotOneTable):
         return _compose(stages, inputs, out, gather, fuse=True)
-    except NotOneTable:  # a by-numel stage met a strided layout
-        dense_first = (("densify",),) if stages[0][0] in KERNELS else ()
-        dense_last = (("densify",),) if stages[-1][0] == "repeat" else ()  # its own source is never dense
-        return _compose((*dense_first, *stages, *dense_last), inputs, out, gather, fuse=False)
+    # A by-numel stage met a strided layout. It gets a dense input and, if that is not enough, a dense output.
+    if stages[0][0] in KERNELS:
+        stages = (("densify",), *stages)
+    with suppress(NotOneTable):
+        return _compose(stages, inputs, out, gather, fuse=False)
+    return _compose((*stages, ("densify",)), inputs, out, gather, fuse=False)
 
 
 def _compose(stages: Stages, inputs: Tree, out: Tree, gather: Callable[[Tree], Gathering] | None, fuse: bool) -> Plan:

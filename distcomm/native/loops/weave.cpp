@@ -132,10 +132,16 @@ void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int co
       move_rows(strands[j] + i * size, woven + i * pitch + j * size, size, {1, 0, 0}, {length - i, pitch, size}, false);
     return;
   }
+  constexpr int kRowsAhead = 16;
   each_square<side>(length, [&](int64_t i) {
+    // Steps of a line may miss a row's end. The line after that is the next strands', and costs little beside it.
+    for (int r = 0; r < side && !dense; ++r) {
+      const int64_t last = (i + r + kRowsAhead) * pitch + count * size - 1;
+      prefetch(woven, last), prefetch_far(woven, last + kLine);
+    }
     each_square<side>(count, [&](int64_t j) {
       if (j * size % kLine == 0)
-        for (int r = 0; r < side; ++r) prefetch(woven, (i + r + 16) * pitch + j * size);
+        for (int r = 0; r < side; ++r) prefetch(woven, (i + r + kRowsAhead) * pitch + j * size);
       Square<T>::transpose([&](int r) { return woven + (i + r) * pitch + j * size; },
                            [&](int r) { return strands[j + r] + i * size; });
     });
