@@ -12,7 +12,7 @@ namespace {
 
 constexpr Dim kOnce{1, 0, 0};
 constexpr int64_t kBandBlock = 32 << 10;  // bytes of the shared tensor that a band fills before it moves on
-constexpr int64_t kLongRow = 2048;        // rows this long use whole cache lines without a band's help
+constexpr int64_t kLongRow = 2048;        // rows this long waste little of their cache lines, and can be streamed
 constexpr int64_t kWidePitch = 256;
 
 // Into the second-level cache. Prefetching never faults, so the bytes may lie past the tensor's end.
@@ -153,15 +153,20 @@ void CopyTable::clear() {
   bytes_ = 0;
 }
 
-// A box joins the band before it if it starts within the first step of that band's outermost axis.
+// A box joins the band before it if it starts within the first step of that band's outermost axis. Long rows gain only
+// from being written in order.
 void CopyTable::join_band(Box& box) {
-  if (!boxes_.empty() && box.ndim && boxes_[band_start_].ndim && box.row < kLongRow) {
+  if (!boxes_.empty() && box.ndim && boxes_[band_start_].ndim) {
     Box& first = boxes_[band_start_];
     Dim mine = dims_[box.first_dim], theirs = dims_[first.first_dim];
     bool in_dst = box.dst == first.dst && mine.dst == theirs.dst &&
                   std::abs(box.dst_offset - first.dst_offset) < std::abs(mine.dst);
     bool in_src = box.src == first.src && mine.src == theirs.src &&
                   std::abs(box.src_offset - first.src_offset) < std::abs(mine.src);
+    if (box.row >= kLongRow) {
+      in_dst &= box.is_rows_of(kLongRow) && first.is_rows_of(kLongRow) && boxes_.back().is_rows_of(kLongRow);
+      in_src = false;
+    }
     if (mine.extent == theirs.extent && (first.band == 1 ? in_dst || in_src : first.shares_dst ? in_dst : in_src)) {
       if (first.band++ == 1) first.shares_dst = in_dst;
       return;
@@ -175,7 +180,7 @@ void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
   for (size_t at = 0; at < boxes_.size(); at += boxes_[at].band) {
     const Box& box = boxes_[at];
     if (box.band > 1) {
-      if (!weave_band(&box, addresses, wire, streaming) && !copy_band_by_rows(&box, addresses, wire))
+      if (!weave_band(&box, addresses, wire, streaming) && !copy_band_by_rows(&box, addresses, wire, streaming))
         copy_band(&box, addresses, wire);
     } else if (char* dst = locate(addresses, wire, box.dst, box.dst_offset)) {
       const char* src = locate(addresses, wire, box.src, box.src_offset);
@@ -239,15 +244,22 @@ void CopyTable::copy_band(const Box* band, Addresses addresses, char* wire) cons
 }
 
 // Handles a band in which every box gives at least a cache line to each row of the tensor that they fill.
-bool CopyTable::copy_band_by_rows(const Box* band, Addresses addresses, char* wire) const {
-  auto has_long_rows = [](const Box& box) { return box.ndim == 1 && box.row >= 64 && box.from == box.to; };
-  if (!band->shares_dst || !std::all_of(band, band + band->band, has_long_rows)) return false;
+bool CopyTable::copy_band_by_rows(const Box* band, Addresses addresses, char* wire, bool streaming) const {
+  auto all_have_rows = [&](int64_t bytes) {
+    return std::all_of(band, band + band->band, [&](const Box& box) { return box.is_rows_of(bytes); });
+  };
+  if (!band->shares_dst || !all_have_rows(64)) return false;
   thread_local std::vector<Columns> columns;
   columns.clear();
   for (const Box* box = band; box < band + band->band; ++box)
     if (char* dst = locate(addresses, wire, box->dst, box->dst_offset))
       columns.push_back({dst, locate(addresses, wire, box->src, box->src_offset), box->row, dims_[box->first_dim].src});
-  loops.move_columns(columns.data(), columns.size(), dims_[band->first_dim].extent, dims_[band->first_dim].dst);
+  const Dim rows = dims_[band->first_dim];
+  if (!all_have_rows(kLongRow)) return loops.move_columns(columns.data(), columns.size(), rows.extent, rows.dst), true;
+  MoveList list(loops.move, streaming);
+  for (int64_t row = 0; row < rows.extent; ++row)
+    for (const Columns& some : columns) list.add(some.dst + row * rows.dst, some.src + row * some.src_pitch, some.bytes);
+  list.flush();
   return true;
 }
 

@@ -27,6 +27,8 @@ class CopyTable {
     int first_dim, ndim;
     int band = 1;  // this box and the next band - 1 interleave in one tensor
     bool shares_dst = false;
+
+    bool is_rows_of(int64_t least_bytes) const { return ndim == 1 && row >= least_bytes && from == to; }
   };
 
   struct Pieced {
@@ -37,7 +39,7 @@ class CopyTable {
   void join_band(Box& box);
   void copy_pieces(Addresses addresses, bool streaming) const;
   void copy_band(const Box* band, Addresses addresses, char* wire) const;
-  bool copy_band_by_rows(const Box* band, Addresses addresses, char* wire) const;
+  bool copy_band_by_rows(const Box* band, Addresses addresses, char* wire, bool streaming) const;
   bool weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
 
   std::vector<Box> boxes_;

@@ -51,6 +51,15 @@ def test_columns_around_a_cache_line_wide(device_kind, widths):
     check_kernel(device_kind, "concat", columns, 1)
 
 
+@pytest.mark.parametrize(
+    "widths", [(2048, 2049, 4100), (2048, 3000, 1), (3000, 2047, 2048, 2050), (2048, 2048, 64, 2048)]
+)
+@pytest.mark.parametrize("rows", [2, 131, 3001], ids=["few", "cached", "streamed"])
+def test_columns_of_half_a_page_or_more(host, widths, rows):
+    columns = [random_bits((rows, width), "uint8", seed) for seed, width in enumerate(widths)]
+    check_kernel(host, "concat", columns, 1, layouts=(*DENSE, "padded"))
+
+
 def test_every_run_length_at_every_alignment(device_kind):
     x = [random_bits((length,), "uint8", length) for length in (*range(300), 4095, 4097, 16383, 16385, 70001)]
     check_kernel(device_kind, "concat_by_numel", x, layouts=DENSE)

@@ -118,6 +118,7 @@ struct Loop {
    private:
     ALWAYS_INLINE void fold(int64_t begin, int64_t end) {
       const char* start = to_ + begin * kOutSize;
+      int64_t tail = end;  // where prefetching goes on
       if (end - begin < kStep) {
         partial(to_, srcs_, sources(), begin, end, divisor_);
         refill_edge(begin, end);
@@ -126,17 +127,17 @@ struct Loop {
         streamed_edge(begin, begin, aligned);
         streamed_edge(end - kLine / kOutSize, lines<true>(aligned, end), end);
       } else {
-        // The first vector and the last line overlap the aligned lines between them. They are folded first and stored
-        // last, since a source may be overwritten.
+        // The first vector and the last two lines overlap their neighbours. Each is folded before those are stored, since
+        // a source may be overwritten.
         const Out first = vector_at(begin);
-        Out last[kVectors];
-        for (int v = 0; v < kVectors; ++v) last[v] = vector_at(end - kStep + v * kLanes);
-        lines<false>(begin + -(uintptr_t)start % sizeof(Out) / kOutSize, end);
+        tail = lines<false>(begin + -(uintptr_t)start % sizeof(Out) / kOutSize, end - kStep);
+        auto place = [&](int v) { return least(tail + v * kLanes, end - kLanes); };
+        Out last[2 * kVectors];
+        for (int v = 0; v < 2 * kVectors; ++v) last[v] = vector_at(place(v));
         store(to_ + begin * kOutSize, first), refill(begin, 1);
-        for (int v = 0; v < kVectors; ++v) store(to_ + (end - kStep + v * kLanes) * kOutSize, last[v]);
-        refill(end - kStep, kVectors);
+        for (int v = 0; v < 2 * kVectors; ++v) store(to_ + place(v) * kOutSize, last[v]), refill(place(v), 1);
       }
-      fetch(end, !streaming_);
+      fetch(tail, !streaming_);
     }
 
     // Folds whole lines, and returns where they end.

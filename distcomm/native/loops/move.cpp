@@ -38,12 +38,14 @@ class Mover {
       edge(begin, aligned);
       edge(lines(aligned, end), end);
     } else {
-      // The first and the last line overlap the aligned lines between them. They are read first and written last,
-      // since the source may be overwritten.
-      const Line first(from_ + begin), last(from_ + end - kLine);
+      // The first and the last line overlap the aligned lines between them. Each is read just before the line that it
+      // overlaps, and written last, since the source may be overwritten.
+      const Line first(from_ + begin);
       int64_t at = aligned;
       if (bytes >= kLongMove && !long_runs_need_prefetches())
         for (; at + kAhead <= end; at += kLine) write(at, Line(from_ + at));
+      at = lines(at, end - kLine);
+      const Line last(from_ + end - kLine);
       lines(at, end);
       write(begin, first);
       write(end - kLine, last);

@@ -26,12 +26,13 @@ struct Track {
     if (kUse == kRead) prefetch(ahead, position * kSize);
     if (kUse == kWritten) prefetch_to_write(ahead, position * kSize);
   }
-  // Steps of a line may miss a stretch's start, and loops read its end first.
-  ALWAYS_INLINE void enter(int64_t stretch, int64_t begin, int64_t end) {
+  // Steps of a line may miss the ends of a stretch. These are fetched in their turn: a jump ahead throws the processor's
+  // own prefetcher off.
+  ALWAYS_INLINE void enter(int64_t stretch, int64_t begin) {
     if (kUse == kUnused) return;
+    if (stretch) fetch(begin - 1);
     ahead = origin(places, stretch, begin * kSize);
     if (places.starts) fetch(begin);
-    fetch(end - 1);
   }
 };
 
@@ -43,8 +44,8 @@ class Trail {
   template <class... Tracks>
   ALWAYS_INLINE void reach(int64_t position, Tracks&... tracks) {
     while (__builtin_expect(position >= end_, 0)) {
+      (tracks.enter(next_, end_), ...);
       const int64_t end = end_ + length(stretches_, next_);
-      (tracks.enter(next_, end_, end), ...);
       end_ = ++next_ < stretches_.count ? end : INT64_MAX;
     }
   }
