@@ -18,7 +18,7 @@ from distcomm.schedules.steps import Topology
 from distcomm.settings import SHARED, Settings, load_settings
 from distcomm.trace import Timeline, check_folder, timeline
 from distcomm.transports import shm
-from distcomm.transports.host import HostTransport, has_rdma, island_bytes
+from distcomm.transports.host import HostTransport, choose_framing, describe_machine, island_bytes
 from distcomm.transports.mpi import Channel, poll
 
 
@@ -86,7 +86,7 @@ def start(comm: Any, settings: Settings, failure: Exception | None = None, crowd
             channel,
             host=_translate(neighbours, comm)[0],
             cores=sorted(os.sched_getaffinity(0)),
-            rdma=has_rdma(),
+            machine=describe_machine(),
             job=f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}" if channel.rank == 0 else "",
         )
         neighbours.Free()
@@ -103,8 +103,8 @@ def start(comm: Any, settings: Settings, failure: Exception | None = None, crowd
         comm.Free()
         raise
     events = timeline(settings.trace, said[0]["job"], mpi.COMM_WORLD.Get_rank()) if settings.trace else None
-    over_tcp = len(hosts.islands) > 1 and not all(fields["rdma"] for fields in said)
-    host = HostTransport(channel, topology, memory, crowded, over_tcp)
+    framing = choose_framing(hosts, [fields["machine"] for fields in said])
+    host = HostTransport(channel, topology, memory, crowded, framing)
     return Site(settings, presence, hosts, host, _translate(comm, mpi.COMM_WORLD), events)
 
 

@@ -31,9 +31,10 @@ struct Parcel {
 
 class Messages {
  public:
-  static constexpr int kCrumb = 256;  // so few bytes join the message before them
+  static constexpr int kPacket = 63 << 10;  // fits one of TCP's largest packets, and Open MPI's eager limit
+  static constexpr int kCrumb = 256;        // so few bytes join the message before them
 
-  Messages(const MpiApi& api, int message_bytes) : api_(api), message_bytes_(message_bytes) {}
+  Messages(const MpiApi& api, int whole_bytes) : api_(api), whole_bytes_(whole_bytes) {}
 
   // A synchronous send waits for its receive. So a `paced` sender cannot run ahead, and a long message needs no
   // buffers, where UCX would copy megabytes through its own.
@@ -93,7 +94,7 @@ class Messages {
   void start(char* data, int bytes, int peer, int tag, Parcel& parcel, Choose function) const {
     parcel.requests.clear(), parcel.ended = 0;
     for (int length; bytes; data += length, bytes -= length) {
-      length = bytes > message_bytes_ + kCrumb ? message_bytes_ : bytes;
+      length = bytes > kPacket + kCrumb && bytes < whole_bytes_ ? kPacket : bytes;
       Parcel::Request request;
       with_handles([&](auto comm, auto byte) {
         return call(function(length, length == bytes), (void*)data, length, byte, peer, tag, comm, (void*)&request);
@@ -103,7 +104,7 @@ class Messages {
   }
 
   MpiApi api_;
-  int message_bytes_;
+  int whole_bytes_;
 };
 
 }  // namespace distcomm

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "instruction_set.h"
+#include "processor.h"
 #include "replay.h"
 
 using namespace distcomm;
@@ -85,6 +86,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // plans are cached until the process ends
   nb::exception<MpiFailure>(m, "MpiFailure");
   m.attr("BESIDE_BANKS") = kBesideBanks;
+  m.attr("IS_AMD") = is_amd();
   m.attr("BANKS") = kBanks;
 
   m.def("instruction_set", [] { return loops.name; });
@@ -138,7 +140,7 @@ NB_MODULE(_native, m) {
         new (self) Wire(
             {field<int>(layout, "rank"), field<int>(layout, "mate"), field<int>(layout, "mates"),
              field<std::vector<int>>(layout, "leaders"), field<int>(layout, "island"), field<uintptr_t>(layout, "shared"),
-             field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<int>(layout, "message_bytes"),
+             field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<int>(layout, "whole_bytes"),
              field<int>(layout, "rider_bytes"), field<bool>(layout, "crowded")},
             {address("isend"), address("issend"), address("irecv"), address("test"), address("iprobe"),
              address("cancel"), address("request_free"), address("comm"), address("byte"),

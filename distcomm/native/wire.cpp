@@ -35,7 +35,7 @@ void relax() {
 // Between AMD's chiplets, slots travel past the cache (cache_distance.h), so there are no lines to keep.
 Wire::Wire(WireLayout layout, const MpiApi& api, Watch watch)
     : layout_(std::move(layout)), swaps_banks_(layout_.mates == 2 && one_island() && !is_amd()),
-      messages_(api, layout_.message_bytes), watch_(std::move(watch)),
+      messages_(api, layout_.whole_bytes), watch_(std::move(watch)),
       headers_(one_island() ? nullptr : new Header[kHeaders]{}) {}
 
 // Spins, then yields, then sleeps: the peer may need this very core.

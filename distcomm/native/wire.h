@@ -35,8 +35,9 @@ struct WireLayout {
   uintptr_t shared;          // per mate: its counters, then its banks
   uintptr_t inbox;           // two private banks for what MPI receives
   int64_t bank_bytes;
-  int message_bytes, rider_bytes;  // the most of a chunk that one message takes, and that a header takes along
-  bool crowded;                    // more ranks than cores
+  int whole_bytes;  // a shorter chunk is cut into messages that each fit a packet
+  int rider_bytes;  // the most of a chunk that a header takes along
+  bool crowded;     // more ranks than cores
 };
 
 struct Outgoing {

@@ -18,18 +18,19 @@ _MESSAGE_BANK = 3 << 20
 _SMALLEST_SLOT = 4 << 10
 
 
-class _Framing(NamedTuple):
-    """The most bytes of a chunk between islands, of one of its messages, and of its start that rides with a header."""
+class Framing(NamedTuple):
+    """How chunks travel between islands, in bytes. Every rank of a group must use the same."""
 
-    chunk: int
-    message: int
-    rider: int
+    chunk: int  # the longest
+    whole: int  # a shorter chunk is cut into messages that each fit a packet
+    rider: int  # the most of the first chunk that rides with a header
 
 
-# A message that fits one of TCP's largest packets, and Open MPI's eager limit, is quicker than any longer one.
-_OVER_TCP = _Framing(16 * 63 << 10, 63 << 10, 63 << 10)
+_OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
+# AMD's last-level cache is quick enough for longer chunks, and there packets beat long messages at any length.
+_OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 1 << 20, 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
-_WITHOUT_COPIES = _Framing(512 << 10, 512 << 10, 1 << 10)
+_WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
 
 
 class WireLayout(NamedTuple):
@@ -43,14 +44,20 @@ class WireLayout(NamedTuple):
     shared: int
     inbox: int
     bank_bytes: int
-    message_bytes: int
+    whole_bytes: int
     rider_bytes: int
     crowded: bool
 
 
-def has_rdma() -> bool:
-    """Linux lists RoCE and EFA devices there too."""
-    return bool(glob.glob("/sys/class/infiniband/*"))
+def describe_machine() -> dict[str, bool]:
+    # Linux lists RoCE and EFA devices there too.
+    return {"rdma": bool(glob.glob("/sys/class/infiniband/*")), "amd": _native.IS_AMD}
+
+
+def choose_framing(hosts: Topology, machines: list[dict[str, bool]]) -> Framing:
+    if len(hosts.islands) == 1 or all(machine["rdma"] for machine in machines):
+        return _WITHOUT_COPIES
+    return _OVER_TCP_ON_AMD if all(machine["amd"] for machine in machines) else _OVER_TCP
 
 
 def bank_bytes(topology: Topology) -> int:
@@ -65,9 +72,11 @@ def island_bytes(topology: Topology, rank: int) -> int:
 
 
 class HostTransport:
-    def __init__(self, channel: Channel, topology: Topology, shared: mmap.mmap, crowded: bool, over_tcp: bool) -> None:
+    def __init__(
+        self, channel: Channel, topology: Topology, shared: mmap.mmap, crowded: bool, framing: Framing
+    ) -> None:
         self.topology, self.crowded = topology, crowded
-        self._framing = _OVER_TCP if over_tcp else _WITHOUT_COPIES
+        self._framing = framing
         island = topology.island_of[channel.rank]
         mates, bank = topology.islands[island], bank_bytes(topology)
         self.mates = len(mates)
@@ -76,7 +85,7 @@ class HostTransport:
         shared_at, inbox_at = map(shm.address_of, self._memory)
         layout = WireLayout(
             *(channel.rank, mates.index(channel.rank), len(mates), leaders, island, shared_at, inbox_at),
-            *(bank, self._framing.message, self._framing.rider, crowded),
+            *(bank, framing.whole, framing.rider, crowded),
         )
         self.wire = _native.Wire(layout, channel.api(), channel.watch)
 

@@ -1,6 +1,7 @@
 """Messages that span many chunks, and what they cost in memory."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from support.data import BFLOAT16, values
 from support.kinds import MIXED, assert_same
 from support.memory import MIB, measures_memory, peak_growth, resident
 from support.ranks import check_call, model_of
+
+from distcomm import _native
 
 pytestmark = pytest.mark.mpi
 
@@ -145,12 +148,19 @@ def test_lengths_around_powers_of_two(world, device_kind):
         assert_same(world.all_gather(mine[:length]), np.concatenate([x[:length] for x in xs]))
 
 
-def test_lengths_around_the_ends_of_messages(world):
-    """Between hosts, chunks are cut into messages of 63 KiB, of which the last may take 256 bytes more."""
+@pytest.mark.parametrize("amd_ranks", [0, 1, math.inf])
+def test_lengths_around_the_ends_of_messages(world, monkeypatch, amd_ranks):
+    """Between hosts, chunks are cut into messages of 63 KiB, of which the last may take 256 bytes more.
+
+    Unless every processor is AMD's, a chunk of 384 KiB or more goes whole.
+    """
+    monkeypatch.setattr(_native, "IS_AMD", world.rank < amd_ranks)
     xs = [values((1_100_000,), "uint8", rank) for rank in range(world.size)]
-    for length in (count * 63 * 1024 + more for count in (1, 2, 16, 17) for more in (-1, 0, 1, 256, 257)):
-        assert_same(world.all_gather(xs[world.rank][:length]), np.concatenate([x[:length] for x in xs]))
-        assert_same(world.broadcast(xs[world.rank][:length]), xs[0][:length])
+    ends = (63, 2 * 63, 384, 63 + 384, 512, 16 * 63, 17 * 63)
+    with world.split(0) as group:
+        for length in (kib * 1024 + more for kib in ends for more in (-1, 0, 1, 256, 257)):
+            assert_same(group.all_gather(xs[world.rank][:length]), np.concatenate([x[:length] for x in xs]))
+            assert_same(group.broadcast(xs[world.rank][:length]), xs[0][:length])
 
 
 def test_thousands_of_small_tensors(world, device_kind):
