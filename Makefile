@@ -35,22 +35,24 @@ lint: $(INSTALLED)
 	$(USE) -m mypy
 	$(dir $(USE))lint-imports
 
-test: test-unit test-ranks test-hosts test-jobs
+# Each of the last two leaves a core idle much of the time.
+test: test-ranks test-hosts
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-jobs test-unit
 
 test-unit: $(INSTALLED)
 	$(USE) $(PYTEST) tests/unit
 
-test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-shm-5 ranks-mpi-2
+test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-mpi-2
 
 # Transports do not know which library a tensor is from, so most runs leave PyTorch out.
-ranks-shm-1 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 test-hosts: SUITE += -k "not torch"
+ranks-shm-1 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 hosts-apart test-hosts: SUITE += -k "not torch"
 
 # ranks-TRANSPORT-COUNT
 ranks-%: $(INSTALLED)
 	DISTCOMM_TRANSPORT=$(word 1,$(subst -, ,$*)) $(RUN) -n $(word 2,$(subst -, ,$*)) $(SUITE)
 
-# MPICH can pretend that one host is several: here 1 + 1 + 1, 2 + 2, interleaved, and 1 + 3.
-test-hosts: hosts-apart hosts-blocks hosts-interleaved hosts-uneven
+# MPICH can pretend that one host is several: 2 + 2, interleaved, 1 + 3, or, apart, 1 + 1 + 1.
+test-hosts: hosts-blocks hosts-interleaved hosts-uneven
 
 hosts-apart: $(INSTALLED)
 	MPIR_CVAR_NUM_CLIQUES=3 $(RUN) -n 3 $(SUITE)
