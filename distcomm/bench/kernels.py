@@ -182,4 +182,8 @@ def tile_grad(job: Job, shape: Shape, repeats: Shape, dtype: str) -> Case:
     if job.torch:
         [source], [target] = kernel.as_torch()
         kernel.torch_peer("sum", partial(job.torch.sum, source.view(wide), axes, out=target))
+    if math.prod(repeats) == 2:
+        kernel.array_peer("add", partial(job.device.xp.add, *job.device.xp.split(grad, 2, repeats.index(2)), out))
+        if job.torch:
+            kernel.torch_peer("add", partial(job.torch.add, *source.chunk(2, repeats.index(2)), out=target))
     return kernel.case(lambda: dc.tile_grad(grad, shape, repeats, out=out))

@@ -45,6 +45,8 @@ CONCATS: list[tuple[int, Shape, int, str]] = [
 TILES: list[tuple[Shape, Shape, str]] = [
     ((2097152, 3), (1, 4), "float32"),
     ((1024, 1024), (2, 4), "float32"),
+    ((1024, 1024), (2, 1), "float32"),
+    ((65536, 16), (1, 2), "float32"),
     ((1, 4096), (2048, 1), "float32"),
     ((65536, 1), (1, 64), "float32"),
     ((3,), (100000,), "float32"),

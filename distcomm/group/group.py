@@ -49,6 +49,8 @@ class Group:
     """Ranks that make the same collective calls in the same order. `init` and `split` make groups."""
 
     def __init__(self, _site: Site) -> None:
+        if not isinstance(_site, Site):
+            raise TypeError("a Group is not constructed directly: call distcomm.init(comm)")
         self._member = Member(_site)
         self._calls = Calls(self._member)
         self._collective = self._calls.collective

@@ -5,6 +5,7 @@
 
 #include "copy_table.h"
 #include "instruction_set.h"
+#include "processor.h"
 
 namespace distcomm {
 namespace {
@@ -16,6 +17,9 @@ constexpr int kMostSubtotals = 32;
 constexpr int kMaxSources = 256;           // copies to one fold
 constexpr int64_t kWorthReadingInPlace = 64;
 constexpr int64_t kPassBytes = 4 << 10, kPassCopies = 4;  // a pass adds the copies within the first, or at least the second
+constexpr int kFewCopies = 4;
+constexpr int64_t kShortestRow = 32, kLongRow = 16 << 10;  // bytes, for sums of few copies
+constexpr int64_t kLikelyCached = 8 << 20;
 
 AddCopies* loop_for(Element element) { return element.swapped() ? nullptr : loops.find_add_copies(element.number()); }
 
@@ -163,6 +167,34 @@ void sum_block(const SumTable& table, char* dst, const char* src, Box box, bool 
   copy_strided(dst, totals, table.partial, table.run.to, dense, box.ndim, streaming);
 }
 
+// A few copies of dense rows are read side by side and summed straight into the result. Returns false for other sums.
+bool sum_few_copies(const SumTable& table, char* dst, const char* src, bool streaming) {
+  const Run& run = table.run;
+  if (table.subtotals != 1 || !(run.from == run.to) || run.from.swapped() || run.dims.empty()) return false;
+  const int outer = run.dims.size() - 1;
+  const Dim row = run.dims[outer], rows = outer ? run.dims[outer - 1] : Dim{1, 0, 0};
+  const int64_t bytes = row.extent * run.from.size();
+  int64_t copies = 1;
+  for (const auto* dims : {&table.lines, &table.line})
+    for (Dim dim : *dims) copies *= dim.extent;
+  if (copies < 2 || copies > kFewCopies || row.src != run.from.size() || row.dst != row.src || bytes < kShortestRow) return false;
+
+  const Folds folds = loops.find_fold(Op::sum, run.from.number(), run.to.number());
+  if (!folds.rows) return false;
+  const bool by_rows = bytes < kLongRow || (!streaming && !long_runs_need_prefetches());
+  // The processor loses track of copies that take turns within a page, unless they are short enough to pass as one run.
+  const bool prefetches = bytes >= 512 && bytes < kLongRow && table.bytes() > kLikelyCached;
+  for_each_index(run.dims.data(), by_rows ? std::max(outer - 1, 0) : outer, [&](int64_t s, int64_t d) {
+    const char *sources[kFewCopies], **next = sources;
+    each_line(table, src + s, [&](const char* first) {
+      for_each_index(table.line.data(), table.line.size(), [&](int64_t offset, int64_t) { *next++ = first + offset; });
+    });
+    by_rows ? folds.rows(dst + d, sources, copies, bytes, rows, prefetches)
+            : folds.plain({&row.extent, 1}, {{dst + d}, sources, (int)copies, 1, streaming});
+  });
+  return true;
+}
+
 }  // namespace
 
 int64_t SumTable::bytes() const {
@@ -178,6 +210,7 @@ void SumTable::sum(Addresses addresses, bool streaming) const {
   if (!addresses[run.dst]) return;
   char* dst = addresses[run.dst] + run.dst_offset;
   const char* src = addresses[run.src] + run.src_offset;
+  if (sum_few_copies(*this, dst, src, streaming)) return;
   std::vector<Dim> dims = run.dims;
   dims.insert(dims.begin(), {1, 0, 0});
   // A block is a stretch of axis `cut` with all of the axes inside it.

@@ -102,6 +102,33 @@ def test_tile_grad_of_each_count(device_kind, dtype):
             check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=("dense",))
 
 
+@pytest.mark.parametrize("dtype", REDUCIBLE, ids=str)
+def test_tile_grad_of_a_few_dense_rows(host, dtype):
+    for row_bytes in (16, 32, 48, 528, 16400):
+        shape = (2, 3, row_bytes // dtype.itemsize)
+        for repeats in ((2, 1, 1), (1, 1, 2), (1, 3, 1), (2, 1, 2), (1, 1, 5)):
+            grad = values(tuple(np.multiply(shape, repeats)), dtype)
+            check_kernel(host, "tile_grad", grad, shape, repeats, layouts=(*DENSE, "padded"))
+
+
+@pytest.mark.parametrize("repeats", [(2, 1), (1, 2)], ids=["long rows", "short rows"])
+def test_two_gradients_too_large_for_the_cache(host, repeats):
+    grad = values(tuple(np.multiply((9001, 301), repeats)), "float32")
+    check_kernel(host, "tile_grad", grad, (9001, 301), repeats, layouts=("offset",))
+
+
+@pytest.mark.parametrize("size", [16384, 70001, 15_000_001], ids=["shortest", "cached", "streamed"])
+def test_a_target_that_lies_just_past_its_source_in_the_page(size):
+    x, memory = random_bits((size,), "uint8"), np.empty(2 * size + 8192, np.uint8)
+    for past in (1, 16, 80, 512, 513):
+        start = 1 + (x.ctypes.data + past - memory.ctypes.data - 1) % 4096
+        for copies in (1, 2):
+            memory[:] = 0
+            dc.tile(x, copies, out=memory[start : start + copies * size])
+            before, written, after = np.split(memory, [start, start + copies * size])
+            assert (written.reshape(copies, size) == x).all() and not before.any() and not after.any()
+
+
 @item_sizes
 def test_fills_of_every_length(device_kind, dtype):
     x = random_bits((5, 1), dtype)

@@ -126,3 +126,10 @@ def test_comm_must_be_an_intracommunicator():
     for comm in ("world", MPI.COMM_NULL):
         with pytest.raises((TypeError, ValueError), match="comm"):
             dc.init(comm)
+
+
+def test_constructing_a_group_points_to_init():
+    from mpi4py import MPI
+
+    with pytest.raises(TypeError, match=r"distcomm\.init\(comm\)"):
+        dc.Group(MPI.COMM_WORLD)

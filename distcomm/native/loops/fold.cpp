@@ -202,14 +202,30 @@ struct Loop {
     folding.sources == 2 ? (void)Pass<2, false>(stretches, folding) : (void)Pass<0, false>(stretches, folding);
   }
   static void refilling(const Stretches& stretches, const Folding& folding) { Pass<2, true>(stretches, folding); }
+
+  // The last vector of a row overlaps the one before it.
+  static void rows(char* dst, const char* const* srcs, int sources, int64_t bytes, Dim rows, bool prefetches) {
+    auto fold = [&](int count, const char* const* firsts) {
+      for (int64_t row = 0; row < rows.extent; ++row)
+        for (int64_t next = 0; next < bytes; next += sizeof(In)) {
+          const int64_t at = least(next, bytes - sizeof(In));
+          for (int s = 0; prefetches && s < count; ++s) prefetch_far(firsts[s], (row + 2) * rows.src + at);
+          auto read = [&](int s) { return load<In>(firsts[s] + row * rows.src + at); };
+          store(dst + row * rows.dst + at, Kernel::fold(read, count, 1));
+        }
+    };
+    const char* const pair[] = {srcs[0], srcs[1]};
+    sources == 2 ? fold(2, pair) : fold(sources, srcs);
+  }
 };
 
 // Sums are what whole models are reduced with; each refilling loop adds to the time of the build.
 template <Op op, class From, class To = From>
 constexpr Folds folds() {
   using Loops = Loop<Elementwise<op, From, To>>;
-  if constexpr (op == Op::sum) return {Loops::plain, Loops::refilling};
-  else return {Loops::plain, nullptr};
+  if constexpr (op != Op::sum) return {Loops::plain};
+  else if constexpr (!std::is_same_v<From, To>) return {Loops::plain, Loops::refilling};
+  else return {Loops::plain, Loops::refilling, Loops::rows};
 }
 
 template <class T>
@@ -236,6 +252,11 @@ void complex_prod(const Stretches& stretches, const Folding& folding) {
       store(dst + at, a);
     }
   }
+}
+
+template <Op op, class T>
+constexpr Folds complex_folds() {
+  return op == Op::sum ? Folds{complex_sum<T>, nullptr, folds<Op::sum, Plain<T>>().rows} : Folds{complex_prod<T>};
 }
 
 template <Op op, class From>
@@ -268,8 +289,8 @@ Folds find(Number from, Number to) {
     case Number::bf16: return floating<op, Brain>(to);
     case Number::f32: return floating<op, Plain<float>>(to);
     case Number::f64: return floating<op, Plain<double>>(to);
-    case Number::c64: return {op == Op::sum ? complex_sum<float> : complex_prod<float>, nullptr};
-    case Number::c128: return {op == Op::sum ? complex_sum<double> : complex_prod<double>, nullptr};
+    case Number::c64: return complex_folds<op, float>();
+    case Number::c128: return complex_folds<op, double>();
     default: return {};
   }
 }

@@ -7,9 +7,12 @@ namespace distcomm::INSTRUCTION_SET {
 
 using Bytes = Vector<char, kVectorBytes>;
 
+constexpr int64_t kLongMove = 16 << 10;  // bytes; shorter stretches gain more from prefetches that reach the next one
+
 struct Line {
   Bytes parts[kLine / kVectorBytes];
 
+  Line() = default;
   ALWAYS_INLINE explicit Line(const char* src) {
     for (int at = 0; at < kLine; at += kVectorBytes) parts[at / kVectorBytes] = load<Bytes>(src + at);
   }

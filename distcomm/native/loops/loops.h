@@ -37,9 +37,13 @@ struct Folding {
 };
 using Fold = void(const Stretches& stretches, const Folding& folding);
 
+// The same for rows of at least 32 `bytes` at fixed strides, with no divisor. dst is none of srcs.
+using FoldRows = void(char* dst, const char* const* srcs, int sources, int64_t bytes, Dim rows, bool prefetches);
+
 struct Folds {
   Fold* plain;
-  Fold* refilling;  // may be null
+  Fold* refilling = nullptr;  // only sums of real numbers have one
+  FoldRows* rows = nullptr;   // only sums that keep their type have one
 };
 using FindFold = Folds(Op op, Number from, Number to);
 

@@ -10,7 +10,7 @@ namespace {
 // glibc copies with `rep movsb`. AMD's processors run that up to 20 times slower at some distances between the two,
 // and Skylake and Ice Lake servers keep too few lines in flight without prefetches.
 ALWAYS_INLINE bool memcpy_is_quick() { return !is_amd() && !is_skylake_server() && !is_ice_lake_server(); }
-constexpr int64_t kLongMove = 16 << 10;  // bytes; shorter stretches gain more from prefetches that reach the next one
+constexpr int kBatchLines = 8;  // as many as AVX2's registers hold
 
 template <bool kStreaming, bool kRefills, bool kEchoes, bool kClaims = kRefills>
 class Mover {
@@ -36,12 +36,12 @@ class Mover {
       if (alone_) return;
     } else if (kStreaming) {
       edge(begin, aligned);
-      edge(lines(aligned, end), end);
+      edge(lines(batches(aligned, end), end), end);
     } else {
       // The first and the last line overlap the aligned lines between them. Each is read just before the line that it
       // overlaps, and written last, since the source may be overwritten.
       const Line first(from_ + begin);
-      int64_t at = aligned;
+      int64_t at = batches(aligned, end - kAhead);
       if (bytes >= kLongMove && !long_runs_need_prefetches())
         for (; at + kAhead <= end; at += kLine) write(at, Line(from_ + at));
       at = lines(at, end - kLine);
@@ -55,12 +55,29 @@ class Mover {
 
   // Moves whole lines, and returns where they end.
   ALWAYS_INLINE int64_t lines(int64_t at, int64_t end) {
-    for (; at + kLine <= end; at += kLine) {
-      fetch(at);
-      if (kStreaming && wanted_) prefetch(wanted_, at);
-      write(at, Line(from_ + at));
+    for (; at + kLine <= end; at += kLine) prepare(at), write(at, Line(from_ + at));
+    return at;
+  }
+
+  // On AMD a load stalls behind a recent store whose address ends alike, which halves the rate if the target lies just
+  // past the source in its page, as successive allocations do. Reading several lines before writing any avoids that.
+  // Returns where the batches end: at once, if none is needed.
+  ALWAYS_INLINE int64_t batches(int64_t at, int64_t end) {
+    if (kRefills || kEchoes || end - at < kLongMove || !is_amd()) return at;
+    if (((uintptr_t)to_ - (uintptr_t)from_ - 1) % 4096 >= kBatchLines * kLine) return at;
+    for (; at + kBatchLines * kLine <= end; at += kBatchLines * kLine) {
+      Line read[kBatchLines];
+      if (kStreaming)
+        for (int line = 0; line < kBatchLines; ++line) prepare(at + line * kLine);
+      for (int line = 0; line < kBatchLines; ++line) read[line] = Line(from_ + at + line * kLine);
+      for (int line = 0; line < kBatchLines; ++line) write(at + line * kLine, read[line]);
     }
     return at;
+  }
+
+  ALWAYS_INLINE void prepare(int64_t at) {
+    fetch(at);
+    if (kStreaming && wanted_) prefetch(wanted_, at);
   }
 
   ALWAYS_INLINE void write(int64_t at, const Line& read) {

@@ -81,6 +81,7 @@ ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, 
 // At these distances AMD's `rep movsb` is quick too, and it does not read the lines that it overwrites.
 ALWAYS_INLINE void move_row_unaided(char* dst, const char* src, int64_t bytes) {
   if (bytes >= 4096 && ((uintptr_t)dst - (uintptr_t)src) % 32 == 0) return (void)memcpy(dst, src, bytes);
+  if (bytes >= kLongMove) return move_bytes(dst, src, bytes, false);
   Line(src).store_to(dst);
   for (int64_t at = bytes_to_line(dst); at + kLine <= bytes; at += kLine) Line(src + at).store_to(dst + at);
   Line(src + bytes - kLine).store_to(dst + bytes - kLine);
