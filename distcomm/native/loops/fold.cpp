@@ -203,16 +203,20 @@ struct Loop {
   }
   static void refilling(const Stretches& stretches, const Folding& folding) { Pass<2, true>(stretches, folding); }
 
-  // The last vector of a row overlaps the one before it.
+  // A row's first and last vector overlap the aligned ones between them.
   static void rows(char* dst, const char* const* srcs, int sources, int64_t bytes, Dim rows, bool prefetches) {
-    auto fold = [&](int count, const char* const* firsts) {
-      for (int64_t row = 0; row < rows.extent; ++row)
-        for (int64_t next = 0; next < bytes; next += sizeof(In)) {
-          const int64_t at = least(next, bytes - sizeof(In));
+    constexpr int64_t kSize = sizeof(In);
+    auto fold = [&](int count, const char* const* firsts) __attribute__((always_inline)) {
+      for (int64_t row = 0; row < rows.extent; ++row, dst += rows.dst) {
+        auto vector = [&](int64_t at) __attribute__((always_inline)) {
           for (int s = 0; prefetches && s < count; ++s) prefetch_far(firsts[s], (row + 2) * rows.src + at);
-          auto read = [&](int s) { return load<In>(firsts[s] + row * rows.src + at); };
-          store(dst + row * rows.dst + at, Kernel::fold(read, count, 1));
-        }
+          store(dst + at, Kernel::fold([&](int s) { return load<In>(firsts[s] + row * rows.src + at); }, count, 1));
+        };
+        vector(0);
+        const int64_t skew = bytes < 8 * kLine ? 0 : (uintptr_t)dst % kSize / kOutSize * kOutSize;
+        for (int64_t at = kSize - skew; at < bytes - kSize; at += kSize) vector(at);
+        vector(bytes - kSize);
+      }
     };
     const char* const pair[] = {srcs[0], srcs[1]};
     sources == 2 ? fold(2, pair) : fold(sources, srcs);
