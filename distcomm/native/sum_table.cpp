@@ -182,8 +182,8 @@ bool sum_few_copies(const SumTable& table, char* dst, const char* src, bool stre
   const Folds folds = loops.find_fold(Op::sum, run.from.number(), run.to.number());
   if (!folds.rows) return false;
   const bool by_rows = bytes < kLongRow || (!streaming && !long_runs_need_prefetches());
-  // The processor loses track of copies that take turns within a page, unless they are short enough to pass as one run.
-  const bool prefetches = bytes >= 512 && bytes < kLongRow && table.bytes() > kLikelyCached;
+  // The processor loses track of copies that take turns within a page.
+  const bool prefetches = bytes < kLongRow && table.bytes() > kLikelyCached;
   for_each_index(run.dims.data(), by_rows ? std::max(outer - 1, 0) : outer, [&](int64_t s, int64_t d) {
     const char *sources[kFewCopies], **next = sources;
     each_line(table, src + s, [&](const char* first) {

@@ -206,20 +206,22 @@ struct Loop {
   // A row's first and last vector overlap the aligned ones between them.
   static void rows(char* dst, const char* const* srcs, int sources, int64_t bytes, Dim rows, bool prefetches) {
     constexpr int64_t kSize = sizeof(In);
-    auto fold = [&](int count, const char* const* firsts) __attribute__((always_inline)) {
+    auto fold = [&](int count, const char* const* firsts, bool is_short) __attribute__((always_inline)) {
       for (int64_t row = 0; row < rows.extent; ++row, dst += rows.dst) {
         auto vector = [&](int64_t at) __attribute__((always_inline)) {
-          for (int s = 0; prefetches && s < count; ++s) prefetch_far(firsts[s], (row + 2) * rows.src + at);
+          for (int s = 0; !is_short && prefetches && s < count; ++s) prefetch_far(firsts[s], (row + 2) * rows.src + at);
           store(dst + at, Kernel::fold([&](int s) { return load<In>(firsts[s] + row * rows.src + at); }, count, 1));
         };
         vector(0);
-        const int64_t skew = bytes < 8 * kLine ? 0 : (uintptr_t)dst % kSize / kOutSize * kOutSize;
+        const int64_t skew = is_short ? 0 : (uintptr_t)dst % kSize / kOutSize * kOutSize;
         for (int64_t at = kSize - skew; at < bytes - kSize; at += kSize) vector(at);
         vector(bytes - kSize);
       }
     };
     const char* const pair[] = {srcs[0], srcs[1]};
-    sources == 2 ? fold(2, pair) : fold(sources, srcs);
+    const bool is_short = bytes < 8 * kLine;
+    // Constants give a pair loops of its own, which take a quarter less time on short rows.
+    sources != 2 ? fold(sources, srcs, is_short) : is_short ? fold(2, pair, true) : fold(2, pair, false);
   }
 };
 

@@ -38,6 +38,7 @@ struct Folding {
 using Fold = void(const Stretches& stretches, const Folding& folding);
 
 // The same for rows of at least 32 `bytes` at fixed strides, with no divisor. dst is none of srcs.
+// Rows of a few lines pass as one run, and are never prefetched.
 using FoldRows = void(char* dst, const char* const* srcs, int sources, int64_t bytes, Dim rows, bool prefetches);
 
 struct Folds {
