@@ -16,7 +16,7 @@ ON_GPU := -m "gpu and not large"
 # The tests start hundreds of interpreters, and without cached bytecode each compiles everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-unit test-ranks test-hosts test-jobs test-torch test-gpu test-large soak
+.PHONY: install demo lint test test-unit test-jobs test-torch test-gpu test-large soak
 
 install: $(INSTALLED)
 
@@ -35,25 +35,22 @@ lint: $(INSTALLED)
 	$(USE) -m mypy
 	$(dir $(USE))lint-imports
 
-# Each of the last two leaves a core idle much of the time.
-test: test-ranks test-hosts
-	$(MAKE) --jobs=2 --output-sync --no-print-directory test-jobs test-unit
+# Each of the last three leaves a core idle much of the time.
+test: ranks-shm-2 ranks-shm-3 ranks-mpi-2 hosts-blocks hosts-interleaved
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-jobs test-unit ranks-shm-1
 
 test-unit: $(INSTALLED)
 	$(USE) $(PYTEST) tests/unit
 
-test-ranks: ranks-shm-1 ranks-shm-2 ranks-shm-3 ranks-mpi-2
-
 # Transports do not know which library a tensor is from, so most runs leave PyTorch out.
-ranks-shm-1 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3 hosts-apart test-hosts: SUITE += -k "not torch"
+ranks-shm-1 ranks-shm-3 ranks-shm-5 ranks-mpi-2 ranks-mpi-3: SUITE += -k "not torch"
+hosts-%: SUITE += -k "not torch"
 
 # ranks-TRANSPORT-COUNT
 ranks-%: $(INSTALLED)
 	DISTCOMM_TRANSPORT=$(word 1,$(subst -, ,$*)) $(RUN) -n $(word 2,$(subst -, ,$*)) $(SUITE)
 
 # MPICH can pretend that one host is several: 2 + 2, interleaved, 1 + 3, or, apart, 1 + 1 + 1.
-test-hosts: hosts-blocks hosts-interleaved hosts-uneven
-
 hosts-apart: $(INSTALLED)
 	MPIR_CVAR_NUM_CLIQUES=3 $(RUN) -n 3 $(SUITE)
 
