@@ -24,7 +24,7 @@ struct Workspace {
 Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, int64_t slot_bytes,
                    std::vector<Batch> batches, uint64_t digest, int64_t touched_bytes)
     : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slot_bytes_(slot_bytes),
-      batches_(std::move(batches)), digest_(digest), streaming_(worth_streaming(touched_bytes)) {
+      batches_(std::move(batches)), digest_(digest), touched_bytes_(touched_bytes) {
   pair_up(steps_);
   for (const Batch& batch : batches_) {
     rounds_ += batch.rounds;
@@ -45,9 +45,9 @@ Exchange::Chunk Exchange::chunk(int64_t round, int lane) const {
 // One run of an exchange.
 class Exchange::Pass {
  public:
-  Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, Workspace& workspace)
+  Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, bool large, Workspace& workspace)
       : exchange_(exchange), wire_(wire), addresses_(addresses), in_place_(in_place), workspace_(workspace),
-        streaming_(exchange.streaming_ && !in_place), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()),
+        large_(large), streaming_(large && !in_place), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()),
         ticks_(exchange.rounds_ + exchange.stages_ - 1) {
     workspace.landings.resize(2 * exchange.receives_.size());
   }
@@ -171,7 +171,7 @@ class Exchange::Pass {
     const Element reads = batch.elements[step.reads], writes = batch.elements[step.writes];
     const int sources = workspace_.sources.size();
     const bool folds = sources > 1 || step.reads != step.writes;
-    const bool fetches = step.fetches && tick > 0 && !exchange_.streaming_;  // otherwise main memory is busy enough
+    const bool fetches = step.fetches && tick > 0 && !large_;  // otherwise main memory is busy enough
     Task task{.count = chunk.count,
               .reads = reads,
               .writes = writes,
@@ -205,7 +205,7 @@ class Exchange::Pass {
   Addresses addresses_;
   const bool in_place_;
   Workspace& workspace_;
-  const bool streaming_, long_chunks_;
+  const bool large_, streaming_, long_chunks_;
   const uint64_t first_tick_;
   const int64_t ticks_;
   bool holding_ = false;
@@ -217,8 +217,9 @@ bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
   if (!header_rides && !wire.agree(digest_)) return false;
   if (!rounds_) return true;
   thread_local Workspace workspace;
-  LoopScope scope(streaming_);
-  return Pass(*this, wire, addresses, in_place, workspace).run(header_rides);
+  const bool large = worth_streaming(touched_bytes_, !wire.alone() && !wire.mates_are_far());
+  LoopScope scope(large);
+  return Pass(*this, wire, addresses, in_place, large, workspace).run(header_rides);
 }
 
 }  // namespace distcomm

@@ -46,7 +46,8 @@ class Exchange {
   int64_t slot_bytes_, rounds_ = 0;
   std::vector<Batch> batches_;
   uint64_t digest_;
-  bool streaming_, long_chunks_ = false;
+  int64_t touched_bytes_;
+  bool long_chunks_ = false;
 };
 
 }  // namespace distcomm

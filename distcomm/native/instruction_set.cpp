@@ -71,8 +71,10 @@ void use_instruction_set(const std::string& name) {
 }
 
 // Most of a typical last-level cache. AMD's streaming stores are quick, and pay sooner; a Skylake server's run at half
-// the rate of its prefetched ones.
-bool worth_streaming(int64_t bytes) { return bytes > (is_amd() ? 20 : 26) << 20 && !is_skylake_server(); }
+// the rate of its prefetched ones. Ranks on one AMD chiplet share its link to memory, which two of them fill.
+bool worth_streaming(int64_t bytes, bool beside_a_mate) {
+  return bytes > (!is_amd() ? 26 : beside_a_mate ? 48 : 20) << 20 && !is_skylake_server();
+}
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {
   if (control_ & kUnusualModes) write_control(control_ & ~kUnusualModes);

@@ -27,7 +27,7 @@ extern Loops loops;
 void use_instruction_set(const std::string& name);
 
 // Whether a call that touches this much memory writes past the cache, which it would only flush.
-bool worth_streaming(int64_t bytes);
+bool worth_streaming(int64_t bytes, bool beside_a_mate = false);
 // Orders those stores before later ones; a release does not.
 void fence_streamed_stores();
 
