@@ -117,7 +117,7 @@ def test_two_gradients_too_large_for_the_cache(host, repeats):
     check_kernel(host, "tile_grad", grad, (9001, 301), repeats, layouts=("offset",))
 
 
-@pytest.mark.parametrize("size", [16384, 70001, 15_000_001], ids=["shortest", "cached", "streamed"])
+@pytest.mark.parametrize("size", [16384, 18500, 70001, 15_000_001], ids=["unbatched", "short", "cached", "streamed"])
 def test_a_target_that_lies_just_past_its_source_in_the_page(size):
     x, memory = random_bits((size,), "uint8"), np.empty(2 * size + 8192, np.uint8)
     for past in (1, 16, 80, 512, 513):
