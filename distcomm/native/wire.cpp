@@ -11,6 +11,7 @@
 #include <immintrin.h>
 #endif
 
+#include "instruction_set.h"
 #include "processor.h"
 
 namespace distcomm {
@@ -127,7 +128,7 @@ uint64_t Wire::agree_with_leaders(uint64_t digest, Outgoing rider) {
   for (int distance = 1; distance < (int)layout_.leaders.size(); distance *= 2, rider = {}) {
     Header &sent = headers_[kSent], &heard = headers_[distance == 1 ? kFromNeighbour : kFromOther];
     sent.digest = digest, sent.rider_bytes = rider.bytes;
-    std::copy_n(rider.data, rider.bytes, sent.rider);
+    if (rider.bytes) loops.move_bytes(sent.rider, rider.data, rider.bytes, false);
     messages_.receive((char*)&heard, kBeforeRider + layout_.rider_bytes, leader(-distance), kHeaderTag, receives_[0]);
     messages_.send((char*)&sent, kBeforeRider + rider.bytes, leader(distance), kHeaderTag, false, next_send());
     await_receive(0);
@@ -159,7 +160,7 @@ void Wire::receive(size_t number, char* data, int bytes, int peer) {
   if (number >= receives_.size()) receives_.resize(number + 1);
   Header& heard = headers_[kFromNeighbour];
   const int arrived = layout_.mate == 0 && peer == leader(-1) ? std::exchange(heard.rider_bytes, 0) : 0;
-  std::copy_n(heard.rider, arrived, data);
+  loops.move_bytes(data, heard.rider, arrived, false);
   messages_.receive(data + arrived, bytes - arrived, peer, kDataTag, receives_[number]);
 }
 
