@@ -47,7 +47,7 @@ class Exchange::Pass {
  public:
   Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, bool large, Workspace& workspace)
       : exchange_(exchange), wire_(wire), addresses_(addresses), in_place_(in_place), workspace_(workspace),
-        large_(large), streaming_(large && !in_place), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()),
+        large_(large), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()),
         ticks_(exchange.rounds_ + exchange.stages_ - 1) {
     workspace.landings.resize(2 * exchange.receives_.size());
   }
@@ -183,7 +183,7 @@ class Exchange::Pass {
               .slot = slot,
               .folds = folds ? loops.find_fold(batch.op, reads.number(), writes.number()) : Folds{},
               .divisor = step.writes == kResultForm ? batch.divisor : 1,
-              .streams_output = streaming_,
+              .streams_output = large_ && !in_place_,
               .streams_slot = long_chunks_ && step.shared && step.remote.empty() && wire_.mates_are_far(),
               .claims = input < 0 && wire_.swaps_banks(),
               .wanted = fetches ? mates_slot(*step.fetches, tick) : nullptr};
@@ -205,7 +205,7 @@ class Exchange::Pass {
   Addresses addresses_;
   const bool in_place_;
   Workspace& workspace_;
-  const bool large_, streaming_, long_chunks_;
+  const bool large_, long_chunks_;
   const uint64_t first_tick_;
   const int64_t ticks_;
   bool holding_ = false;
