@@ -21,6 +21,9 @@ void CacheDistance::sample([[maybe_unused]] const std::atomic<uint64_t>& line) {
   line.load(std::memory_order_relaxed);
   const auto taken = now() - start - (start - first);
   votes_ = std::clamp(votes_ + (taken > kFar ? 1 : -1), -3, 4);
+#ifdef __SANITIZE_ADDRESS__
+  votes_ = line % 3 == 0;  // so that both ways are checked, wherever the ranks run
+#endif
 #endif
 }
 

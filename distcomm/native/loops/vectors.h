@@ -42,6 +42,9 @@ ALWAYS_INLINE void store(char* to, T value) {
 // `to` is aligned to the vector's size.
 template <class V>
 ALWAYS_INLINE void stream(char* to, V value) {
+#ifdef __SANITIZE_ADDRESS__
+  store(to, value);  // the sanitizer does not see the stores below
+#endif
 #ifdef __AVX2__
   if constexpr (sizeof value == 32) return _mm256_stream_si256((__m256i*)to, (__m256i)value);
 #endif
