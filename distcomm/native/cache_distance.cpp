@@ -11,7 +11,7 @@
 
 namespace distcomm {
 
-void CacheDistance::sample([[maybe_unused]] const std::atomic<uint64_t>& line) {
+void CacheDistance::sample([[maybe_unused]] int mate, [[maybe_unused]] const std::atomic<uint64_t>& line) {
 #ifdef __x86_64__
   if (!is_amd()) return;
   constexpr std::chrono::nanoseconds kFar(65);  // a shared cache takes about 20; another chiplet's, or memory, over 100
@@ -20,10 +20,13 @@ void CacheDistance::sample([[maybe_unused]] const std::atomic<uint64_t>& line) {
   _mm_lfence();
   line.load(std::memory_order_relaxed);
   const auto taken = now() - start - (start - first);
-  votes_ = std::clamp(votes_ + (taken > kFar ? 1 : -1), -3, 4);
+  int& votes = votes_[mate];
+  far_mates_ -= votes > 0;
+  votes = std::clamp(votes + (taken > kFar ? 1 : -1), -3, 4);
 #ifdef __SANITIZE_ADDRESS__
-  votes_ = line % 3 == 0;  // so that both ways are checked, wherever the ranks run
+  votes = line % 5 == 0;  // so that both ways are checked, wherever the ranks run
 #endif
+  far_mates_ += votes > 0;
 #endif
 }
 

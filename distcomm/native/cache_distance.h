@@ -6,17 +6,22 @@
 
 #include <atomic>
 #include <cstdint>
+#include <vector>
 
 namespace distcomm {
 
 class CacheDistance {
  public:
-  // Times one read of a line that another rank has just written. On other processors, caches are taken to be near.
-  void sample(const std::atomic<uint64_t>& line);
-  bool far() const { return votes_ > 0; }
+  explicit CacheDistance(int mates) : votes_(mates, -1) {}
+
+  // Times one read of a line that the mate has just written. On other processors, caches are taken to be near.
+  void sample(int mate, const std::atomic<uint64_t>& line);
+  // One far mate is enough, since all wait for the slowest.
+  bool far() const { return far_mates_ > 0; }
 
  private:
-  int votes_ = 0;
+  std::vector<int> votes_;  // by mate; positive if it is far
+  int far_mates_ = 0;
 };
 
 }  // namespace distcomm

@@ -36,7 +36,7 @@ void relax() {
 // Between AMD's chiplets, slots travel past the cache (cache_distance.h), so there are no lines to keep.
 Wire::Wire(WireLayout layout, const MpiApi& api, Watch watch)
     : layout_(std::move(layout)), swaps_banks_(layout_.mates == 2 && one_island() && !is_amd()),
-      messages_(api, layout_.whole_bytes), watch_(std::move(watch)),
+      messages_(api, layout_.whole_bytes), watch_(std::move(watch)), distance_(layout_.mates),
       headers_(one_island() ? nullptr : new Header[kHeaders]{}) {}
 
 // Spins, then yields, then sleeps: the peer may need this very core.
@@ -87,7 +87,7 @@ void Wire::await_mates() {
 void Wire::sample_distance() {
   if (layout_.mates == 1) return;
   const int mate = (layout_.mate + 1 + tick_ % (layout_.mates - 1)) % layout_.mates;
-  distance_.sample(control(mate).probes[(tick_ - 1) % 2].line);
+  distance_.sample(mate, control(mate).probes[(tick_ - 1) % 2].line);
 }
 
 bool Wire::mates_posted(uint64_t digest) const {
