@@ -62,7 +62,7 @@ class Wire:
 
 class Exchange:
     def __init__(
-        self, route: object, slot_bytes: int, parts: object, batches: object, digest: int, touched_bytes: int, /
+        self, route: object, slots: object, parts: object, batches: object, digest: int, touched_bytes: int, /
     ) -> None: ...
     def run(self, wire: Wire, tensors: Tensors, /) -> bool: ...
 

@@ -36,10 +36,10 @@ class CollectiveProgram(Program):
         self._uses_host = bool(lanes.keys(on_gpu=False))
 
         schedule, own = self._route(lanes, host.topology, on_gpu=False)
-        slot = host.slot_bytes(schedule)
-        batches = lanes.batches(False, schedule.lanes, schedule.recut, schedule.forms, slot, host.topology.size)
+        slots = host.slots(schedule)
+        batches = lanes.batches(False, schedule.lanes, schedule.recut, schedule.forms, slots.nbytes, host.topology.size)
         touched = (read + written) * host.mates  # they share the cache
-        self._host = _native.Exchange(own, slot, lanes.parts, batches, digest, touched)
+        self._host = _native.Exchange(own, slots, lanes.parts, batches, digest, touched)
         self._gpu_lanes = lanes if lanes.keys(on_gpu=True) else None
         self._gpu: GpuExchange | None = None
 

@@ -21,9 +21,9 @@ struct Workspace {
 
 }  // namespace
 
-Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, int64_t slot_bytes,
+Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, Slots slots,
                    std::vector<Batch> batches, uint64_t digest, int64_t touched_bytes)
-    : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slot_bytes_(slot_bytes),
+    : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slots_(slots),
       batches_(std::move(batches)), digest_(digest), touched_bytes_(touched_bytes) {
   pair_up(steps_);
   for (const Batch& batch : batches_) {
@@ -81,9 +81,11 @@ class Exchange::Pass {
 
   size_t receive_number(size_t index, int64_t tick) const { return 2 * index + tick % 2; }
 
-  const char* mates_slot(Source source, int64_t tick) const {
-    return wire_.bank(source.mate, first_tick_ + tick - 1) + source.slot * exchange_.slot_bytes_;
+  char* slot_of(int mate, int slot, int64_t tick) const {
+    const uint64_t at = first_tick_ + tick;
+    return wire_.bank(mate, at) + at / kBanks % 2 * exchange_.slots_.shift + slot * exchange_.slots_.bytes;
   }
+  const char* mates_slot(Source source, int64_t tick) const { return slot_of(source.mate, source.slot, tick - 1); }
 
   Stream::Cursor cursor(const std::optional<Stream>& stream, Chunk chunk, int form) const {
     return {stream.value(), chunk.begin * chunk.batch->elements[form].size(), addresses_};
@@ -107,7 +109,7 @@ class Exchange::Pass {
       Chunk chunk = exchange_.chunk(tick - receive.stage, receive.lane);
       if (!chunk.count) continue;
       char* lent = receive.only_kept ? lend(chunk.batch->outputs[receive.lane], chunk, receive.form) : nullptr;
-      char* landing = lent ? nullptr : wire_.inbox(tick) + index * exchange_.slot_bytes_;
+      char* landing = lent ? nullptr : wire_.inbox(tick) + index * exchange_.slots_.bytes;
       workspace_.landings[receive_number(index, tick)] = landing;
       wire_.receive(receive_number(index, tick), lent ? lent : landing,
                     chunk.count * chunk.batch->elements[receive.form].size(), receive.peer);
@@ -158,7 +160,7 @@ class Exchange::Pass {
       }
     }
     const int size = chunk.batch->elements[step.writes].size();
-    char* slot = step.sends() ? wire_.own_bank(first_tick_ + tick) + step.slot * exchange_.slot_bytes_ + done * size : nullptr;
+    char* slot = step.sends() ? slot_of(wire_.mate(), step.slot, tick) + done * size : nullptr;
     char* lent = slot && step.passes_input_on() && !step.shared && !step.keep
                      ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
     if (!lent) compute(step, tick, chunk, input, slot, keep);
@@ -185,6 +187,7 @@ class Exchange::Pass {
               .divisor = step.writes == kResultForm ? batch.divisor : 1,
               .streams_output = large_ && !in_place_,
               .streams_slot = long_chunks_ && step.shared && step.remote.empty() && wire_.mates_are_far(),
+              .writes_both = wire_.slots_are_quick_to_claim(),
               .claims = input < 0 && wire_.swaps_banks(),
               .wanted = fetches ? mates_slot(*step.fetches, tick) : nullptr};
     if (step.refiller >= 0 && wire_.swaps_banks() && (!folds || (sources == 2 && task.folds.refilling)))

@@ -23,9 +23,14 @@ struct Batch {
   std::vector<std::optional<Stream>> inputs, outputs;
 };
 
+// As in distcomm/transports/host.py.
+struct Slots {
+  int64_t bytes, shift;
+};
+
 class Exchange {
  public:
-  Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, int64_t slot_bytes,
+  Exchange(std::vector<Step> steps, std::vector<Receive> receives, int stages, Slots slots,
            std::vector<Batch> batches, uint64_t digest, int64_t touched_bytes);
 
   // False if the header round failed; no output has been touched then.
@@ -43,7 +48,8 @@ class Exchange {
   std::vector<Step> steps_;
   std::vector<Receive> receives_;
   int stages_;
-  int64_t slot_bytes_, rounds_ = 0;
+  Slots slots_;
+  int64_t rounds_ = 0;
   std::vector<Batch> batches_;
   uint64_t digest_;
   int64_t touched_bytes_;

@@ -159,11 +159,11 @@ NB_MODULE(_native, m) {
       .def_rw("claims", &Wire::claims);
 
   nb::class_<Exchange>(m, "Exchange")
-      .def("__init__", [](Exchange* self, nb::handle route, int64_t slot_bytes, nb::handle parts, nb::handle batches,
+      .def("__init__", [](Exchange* self, nb::handle route, nb::handle slots, nb::handle parts, nb::handle batches,
                           uint64_t digest, int64_t touched_bytes) {
         auto shared = std::make_shared<const Parts>(each(parts, [](nb::handle runs) { return Part(each(runs, read_run)); }));
         new (self) Exchange(each(route.attr("steps"), read_step), each(route.attr("receives"), read_receive),
-                            field<int>(route, "stages"), slot_bytes,
+                            field<int>(route, "stages"), {field<int64_t>(slots, "nbytes"), field<int64_t>(slots, "shift")},
                             each(batches, [&](nb::handle batch) { return read_batch(batch, shared); }), digest, touched_bytes);
       })
       .def("run", exchange);

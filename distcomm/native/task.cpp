@@ -32,7 +32,8 @@ int64_t perform(const Task& task) {
     if (fresh && (refilled == task.refillable || !refill_is_dense || (unpacks && !folds))) fresh.end(), twin.end();
 
     // The result goes first to the slot, to the output, or to both at once. What is streamed is not read back.
-    const bool into_both = slot && to && !folds && !packs && !unpacks && !task.streams_slot && !task.streams_output;
+    const bool streams = task.streams_slot || task.streams_output;
+    const bool into_both = task.writes_both && slot && to && !folds && !packs && !unpacks && !streams;
     const bool into_slot = slot && !into_both && !(to && task.streams_slot);
     const bool into_output = to && !unpacks && (!slot || into_both);
     const bool into_neither = !into_slot && !into_output;

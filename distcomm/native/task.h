@@ -19,6 +19,7 @@ struct Task {
   int divisor;
 
   bool streams_output, streams_slot;
+  bool writes_both;    // one loop may write the slot and the output
   bool claims;         // as in Moving
   const char* wanted;  // likewise
 

@@ -12,7 +12,6 @@
 #endif
 
 #include "instruction_set.h"
-#include "processor.h"
 
 namespace distcomm {
 namespace {

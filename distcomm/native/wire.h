@@ -16,6 +16,7 @@
 
 #include "cache_distance.h"
 #include "messages.h"
+#include "processor.h"
 
 namespace distcomm {
 
@@ -56,6 +57,7 @@ class Wire {
   // The same for a rank that has no mate. The header takes along the start of one of `first`, which then lacks that.
   bool agree_alone(uint64_t digest, std::vector<Outgoing>& first);
   bool one_island() const { return layout_.leaders.size() == 1; }
+  int mate() const { return layout_.mate; }
   bool alone() const { return layout_.mates == 1; }
 
   // Ends this rank's writes of the tick, with release ordering.
@@ -68,6 +70,8 @@ class Wire {
   // After await_mates: learns a little more about `mates_are_far`.
   void sample_distance();
   bool mates_are_far() const { return distance_.far(); }
+  // On AMD, lines that several mates have read are not, and a loop that waits for them holds up its other stores.
+  bool slots_are_quick_to_claim() const { return layout_.mates <= 2 || !is_amd(); }
 
   uint64_t tick() const { return tick_; }
   bool swaps_banks() const { return swaps_banks_; }
@@ -75,7 +79,6 @@ class Wire {
     if (swaps_banks_) return region((mate + tick) % 2) + kFirstBank;
     return region(mate) + kFirstBank + tick % kBanks * layout_.bank_bytes;
   }
-  char* own_bank(uint64_t tick) const { return bank(layout_.mate, tick); }
   char* inbox(uint64_t tick) const { return (char*)layout_.inbox + tick % 2 * layout_.bank_bytes; }
 
   void send(Outgoing chunk, bool paced);

@@ -19,11 +19,12 @@ _SMALLEST_SLOT = 4 << 10
 
 
 class Framing(NamedTuple):
-    """How chunks travel between islands, in bytes. Every rank of a group must use the same."""
+    """How chunks travel, in bytes. Every rank of a group must use the same."""
 
-    chunk: int  # the longest
+    chunk: int  # the longest between islands
     whole: int  # a shorter chunk is cut into messages that each fit a packet
     rider: int  # the most of the first chunk that rides with a header
+    shift: int = 0  # as in Slots
 
 
 _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
@@ -31,6 +32,15 @@ _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
 _OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 1 << 20, 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
 _WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
+# AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds.
+_ON_ONE_AMD_HOST = _WITHOUT_COPIES._replace(shift=_CACHED_TICK)
+
+
+class Slots(NamedTuple):
+    """Where a schedule's slots lie in a bank, in bytes. Every rank of an island must use the same."""
+
+    nbytes: int
+    shift: int  # by which they move at every second use of the bank
 
 
 class WireLayout(NamedTuple):
@@ -55,9 +65,10 @@ def describe_machine() -> dict[str, bool]:
 
 
 def choose_framing(hosts: Topology, machines: list[dict[str, bool]]) -> Framing:
-    if len(hosts.islands) == 1 or all(machine["rdma"] for machine in machines):
-        return _WITHOUT_COPIES
-    return _OVER_TCP_ON_AMD if all(machine["amd"] for machine in machines) else _OVER_TCP
+    rdma, amd = (all(machine[trait] for machine in machines) for trait in ("rdma", "amd"))
+    if len(hosts.islands) == 1:
+        return _ON_ONE_AMD_HOST if amd else _WITHOUT_COPIES
+    return _WITHOUT_COPIES if rdma else _OVER_TCP_ON_AMD if amd else _OVER_TCP
 
 
 def bank_bytes(topology: Topology) -> int:
@@ -93,15 +104,17 @@ class HostTransport:
     def name(self) -> str:
         return "shm" if len(self.topology.islands) == 1 else "mpi" if self.topology.flat else "shm+mpi"
 
-    def slot_bytes(self, schedule: Schedule) -> int:
-        room = bank_bytes(self.topology) // schedule.width
+    def slots(self, schedule: Schedule) -> Slots:
+        room, shift = bank_bytes(self.topology) // schedule.width, 0
         if len(self.topology.islands) > 1:
             room = min(room, self._framing.chunk)
         else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
             if self.wire.swaps_banks or self.crowded:
                 room = min(room, _TIGHT_SLOT)
-        return room // 256 * 256
+            if room * schedule.width <= self._framing.shift:
+                shift = self._framing.shift
+        return Slots(room // 256 * 256, shift)
 
     def release(self) -> None:
         for memory in self._memory:
