@@ -18,7 +18,9 @@ namespace {
 
 constexpr size_t kSendsInFlight = 8;  // more would only queue at the link, and crowd the receivers
 constexpr int kFlagSpins = 1000, kRequestSpins = 100;  // each some tens of microseconds
-constexpr double kProgressEvery = 100e-6, kSleepAfter = 5e-3, kWatchEvery = 10e-3;
+constexpr double kProgressEvery = 100e-6, kLongestNap = 500e-6, kSleepAfter = 5e-3, kWatchEvery = 10e-3;
+// A yield is the cheapest way to hand over a core, but Linux may keep picking ranks that wait over the one with work.
+constexpr int kYieldsBeforeBell = 32;
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -40,7 +42,7 @@ Wire::Wire(WireLayout layout, const MpiApi& api, Watch watch)
 
 // Spins, then yields, then sleeps: the peer may need this very core.
 template <class Ready>
-void Wire::wait(Ready ready, int spins) {
+void Wire::wait(Ready ready, int spins, Bell* bell) {
   if (layout_.crowded || background) spins = 1;
   for (int spin = 0; spin < spins; ++spin) {
     if (ready()) return;
@@ -49,7 +51,7 @@ void Wire::wait(Ready ready, int spins) {
   const uint64_t number = ++waits_;
   const double start = now();
   double progress_at = kProgressEvery, watch_at = kWatchEvery;
-  while (!ready()) {
+  for (int64_t turn = 0; !ready(); ++turn) {
     double elapsed = now() - start;
     if (elapsed > progress_at) {
       messages_.progress(layout_.rank, kHeaderTag);  // a peer may be stuck behind one of the caller's own sends
@@ -59,10 +61,13 @@ void Wire::wait(Ready ready, int spins) {
       watch_(number, elapsed);
       watch_at = elapsed + kWatchEvery;
     }
-    if (elapsed < kSleepAfter)
+    const double nap = std::clamp(elapsed / 32, kProgressEvery, kLongestNap);
+    if (bell && turn >= kYieldsBeforeBell)
+      bell->sleep_unless(ready, nap);
+    else if (elapsed < kSleepAfter)
       sched_yield();
     else
-      std::this_thread::sleep_for(std::chrono::duration<double>(std::min(elapsed / 32, 500e-6)));  // at most 3% late
+      std::this_thread::sleep_for(std::chrono::duration<double>(nap));  // at most 3% late
   }
   waited += now() - start;
 }
@@ -72,15 +77,19 @@ void Wire::publish(uint64_t digest) {
   own.probes[tick_ % 2].line.store(tick_, std::memory_order_relaxed);
   own.digests[tick_ % 2].store(digest, std::memory_order_relaxed);
   own.ticks.store(++tick_, std::memory_order_release);
+  if (!bell()) return;
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // so that the last rank to publish sees that it is
+  if (first_behind(0) == layout_.mates) bell()->ring();
+}
+
+int Wire::first_behind(int mate) const {
+  while (mate < layout_.mates && control(mate).ticks.load(std::memory_order_acquire) >= tick_) ++mate;
+  return mate;
 }
 
 void Wire::await_mates() {
   int mate = 0;
-  auto all_published = [&] {
-    while (mate < layout_.mates && control(mate).ticks.load(std::memory_order_acquire) >= tick_) ++mate;
-    return mate == layout_.mates;
-  };
-  wait(all_published, kFlagSpins);
+  wait([&] { return (mate = first_behind(mate)) == layout_.mates; }, kFlagSpins, bell());
 }
 
 void Wire::sample_distance() {

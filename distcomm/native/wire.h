@@ -14,6 +14,7 @@
 #include <memory>
 #include <vector>
 
+#include "bell.h"
 #include "cache_distance.h"
 #include "messages.h"
 #include "processor.h"
@@ -98,6 +99,7 @@ class Wire {
   struct Control {
     std::atomic<uint64_t> ticks;
     std::atomic<uint64_t> digests[2];  // a mate is at most one tick ahead of the slowest reader
+    Bell bell;                         // the first mate's serves the island
     struct alignas(1024) {
       std::atomic<uint64_t> line;
     } probes[2];  // written with each tick and never polled, so that a read has to fetch it
@@ -115,12 +117,14 @@ class Wire {
   char* region(int mate) const { return (char*)layout_.shared + mate * (kBesideBanks + kBanks * layout_.bank_bytes); }
   Control& control(int mate) const { return *(Control*)region(mate); }
   uint64_t posted(int mate) const { return control(mate).digests[(tick_ - 1) % 2].load(std::memory_order_relaxed); }
+  Bell* bell() const { return layout_.crowded && !alone() ? &control(0).bell : nullptr; }
+  int first_behind(int mate) const;
   int leader(int distance) const;
   uint64_t agree_with_leaders(uint64_t digest, Outgoing rider);
   Parcel& next_send();
   void await_oldest_send();
   template <class Ready>
-  void wait(Ready ready, int spins);
+  void wait(Ready ready, int spins, Bell* bell = nullptr);
 
   WireLayout layout_;
   bool swaps_banks_;
