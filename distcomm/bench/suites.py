@@ -57,6 +57,7 @@ TILES: list[tuple[Shape, Shape, str]] = [
 REPEATS: list[tuple[Shape, int, int, str]] = [
     ((2, 2048, 8, 128), 4, 2, "float16"),
     ((1024, 1024), 4, 0, "float32"),
+    ((200, 5001), 3, 0, "float32"),
     ((1024, 1024), 2, 1, "float32"),
     ((1048576,), 3, 0, "uint8"),
     ((32, 64), 2, 0, "float32"),

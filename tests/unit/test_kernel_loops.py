@@ -179,9 +179,19 @@ def test_few_strands_too_long_for_the_cache(host, count, dtype):
     check_kernel(host, "stack", list(np.ascontiguousarray(woven.T)), -1, layouts=("offset",))
 
 
-@pytest.mark.parametrize("width", [255, 256, 257, 320, 1001, 4096, 4112])
+@pytest.mark.parametrize("width", [255, 256, 257, 320, 1001, 4096, 8192, 8208, 20_001])
 def test_repeated_rows_of_several_cache_lines(host, width):
     check_kernel(host, "repeat", random_bits((9, width), "uint8"), 3, 0, layouts=(*DENSE, "padded"))
+
+
+@pytest.mark.parametrize("width", [8192, 8208, 16384])
+def test_long_repeated_rows_at_every_distance_from_their_source(width):
+    x, memory = random_bits((3, width), "uint8"), np.empty(12 * width + 34, np.uint8)
+    for start in range(1, 33):
+        memory[:] = 0
+        before, out, after = np.split(memory, [start, start + 12 * width])
+        dc.repeat(x, 4, 0, out=out.reshape(12, width))
+        assert (out == x.repeat(4, 0).ravel()).all() and not before.any() and not after.any()
 
 
 def test_a_gradient_too_large_for_the_cache(host):

@@ -77,14 +77,24 @@ ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, 
   move(bytes - kLine);
 }
 
-// For a row that is repeated: strictly in order and with no prefetches, so that the processor follows the writes.
-// At these distances AMD's `rep movsb` is quick too, and it does not read the lines that it overwrites.
+// AMD's `rep movsb`, with which glibc copies, does not read the lines that it overwrites. It is slow to start, and
+// before Zen 5 slow throughout unless the two lie a multiple of 32 bytes apart.
+constexpr int64_t kWorthMovsb = 8 << 10;
+ALWAYS_INLINE bool suits_movsb(const char* dst, const char* src) { return ((uintptr_t)dst - (uintptr_t)src) % 32 == 0; }
+
+// Strictly in order and with no prefetches, so that the processor follows the writes.
 ALWAYS_INLINE void move_row_unaided(char* dst, const char* src, int64_t bytes) {
-  if (bytes >= 4096 && ((uintptr_t)dst - (uintptr_t)src) % 32 == 0) return (void)memcpy(dst, src, bytes);
+  if (bytes >= kWorthMovsb && (suits_movsb(dst, src) || is_zen5_or_later())) return (void)memcpy(dst, src, bytes);
   if (bytes >= kLongMove) return move_bytes(dst, src, bytes, false);
   Line(src).store_to(dst);
   for (int64_t at = bytes_to_line(dst); at + kLine <= bytes; at += kLine) Line(src + at).store_to(dst + at);
   Line(src + bytes - kLine).store_to(dst + bytes - kLine);
+}
+
+// Copies side by side. The first may make a better source for the others than the row itself.
+ALWAYS_INLINE void repeat_row(char* dst, const char* src, int64_t bytes, int64_t copies) {
+  const bool from_first = bytes >= kWorthMovsb && !suits_movsb(dst, src) && suits_movsb(dst + bytes, dst);
+  for (int64_t copy = 0; copy < copies; ++copy) move_row_unaided(dst + copy * bytes, copy && from_first ? dst : src, bytes);
 }
 
 void move_long_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
@@ -121,7 +131,7 @@ void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, 
       stream_edge(to, from, bytes);
     });
   else if (!streaming && bytes >= 4 * kLine && inner.src == 0 && inner.dst == bytes && !long_runs_need_prefetches())
-    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_row_unaided(to, from, bytes); });
+    each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { repeat_row(to, from, bytes, inner.extent); });
   else if (bytes >= 8 * kLine || (streams_on && bytes % 4 == 0))
     move_long_rows(dst, src, bytes, outer, inner, streaming);
   else if (bytes >= kLine && inner.dst == bytes && outer.extent * inner.extent * bytes >= kWorthPrefetching)
