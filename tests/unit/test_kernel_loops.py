@@ -179,7 +179,7 @@ def test_few_strands_too_long_for_the_cache(host, count, dtype):
     check_kernel(host, "stack", list(np.ascontiguousarray(woven.T)), -1, layouts=("offset",))
 
 
-@pytest.mark.parametrize("width", [255, 256, 257, 320, 1001, 4096, 8192, 8208, 20_001])
+@pytest.mark.parametrize("width", [255, 256, 257, 320, 1001, 4096, 4112, 8192, 8208, 20_001])
 def test_repeated_rows_of_several_cache_lines(host, width):
     check_kernel(host, "repeat", random_bits((9, width), "uint8"), 3, 0, layouts=(*DENSE, "padded"))
 
