@@ -104,7 +104,7 @@ def _sweep() -> Iterator[Entry]:
 
 
 def _cliffs() -> Iterator[Entry]:
-    for length in (16411, 262147, 4194319):
+    for length in (16411, 28001, 262147, 4194319):
         yield from _each_collective(f"odd {length}", collectives.ordinary, [(length,)])
     odd = [(length + 1,) for (length,) in WORKLOADS["many_small"]()]
     yield from _each_collective("odd many_small", collectives.ordinary, odd)
