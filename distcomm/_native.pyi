@@ -3,6 +3,7 @@ from typing import Any
 
 BESIDE_BANKS: int
 BANKS: int
+WIRE_TAGS: int
 IS_AMD: bool
 
 class MpiFailure(Exception): ...

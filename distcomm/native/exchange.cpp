@@ -16,7 +16,8 @@ struct Workspace {
   Segments rows[kSides];
   std::vector<const char*> sources;
   std::vector<char*> landings;  // where each numbered receive puts its bytes; null if straight in the output
-  std::vector<Outgoing> held;   // until the header round has succeeded
+  std::vector<Outgoing> held_sends;  // until the header round has succeeded
+  std::vector<Incoming> held_receives;
 };
 
 }  // namespace
@@ -55,9 +56,9 @@ class Exchange::Pass {
   // The first chunk may ride with the header: it is only packed, so a refusal leaves nothing to undo.
   bool run(bool with_header) {
     holding_ = with_header && !wire_.one_island();
-    workspace_.held.clear();
+    workspace_.held_sends.clear(), workspace_.held_receives.clear();
     for (int64_t tick = 0; tick < ticks_; ++tick) {
-      if (!holding_) post_receives(tick);
+      post_receives(tick);
       if (tick > 0) wire_.await_mates();
       if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
       if (tick > 0 && long_chunks_) wire_.sample_distance();
@@ -111,21 +112,22 @@ class Exchange::Pass {
       char* lent = receive.only_kept ? lend(chunk.batch->outputs[receive.lane], chunk, receive.form) : nullptr;
       char* landing = lent ? nullptr : wire_.inbox(tick) + index * exchange_.slots_.bytes;
       workspace_.landings[receive_number(index, tick)] = landing;
-      wire_.receive(receive_number(index, tick), lent ? lent : landing,
-                    chunk.count * chunk.batch->elements[receive.form].size(), receive.peer);
+      const Incoming incoming{lent ? lent : landing, int(chunk.count * chunk.batch->elements[receive.form].size()),
+                              receive.peer, receive_number(index, tick)};
+      holding_ ? workspace_.held_receives.push_back(incoming) : wire_.receive(incoming);
     }
   }
 
   bool agree_and_send() {
-    if (!wire_.agree_alone(exchange_.digest_, workspace_.held)) return false;
+    if (!wire_.agree_flat(exchange_.digest_, workspace_.held_sends, workspace_.held_receives)) return false;
     holding_ = false;
-    post_receives(0);
-    for (Outgoing chunk : workspace_.held) send(chunk, 0);
+    for (Incoming chunk : workspace_.held_receives) wire_.receive(chunk);
+    for (Outgoing chunk : workspace_.held_sends) send(chunk, 0);
     return true;
   }
 
   void send(Outgoing chunk, int64_t tick) {
-    if (holding_) return workspace_.held.push_back(chunk);
+    if (holding_) return workspace_.held_sends.push_back(chunk);
     // MPI buffers what comes before its receive is posted. The next call's header round paces the last ticks.
     wire_.send(chunk, tick % 2 && tick + 2 < ticks_);
   }
@@ -216,7 +218,7 @@ class Exchange::Pass {
 };
 
 bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
-  const bool header_rides = (wire.one_island() || wire.alone()) && rounds_ > 0;
+  const bool header_rides = wire.flat() && rounds_ > 0;
   if (!header_rides && !wire.agree(digest_)) return false;
   if (!rounds_) return true;
   thread_local Workspace workspace;

@@ -12,6 +12,7 @@ namespace distcomm {
 struct MpiApi {
   uintptr_t isend, issend, irecv, test, iprobe, cancel, request_free;  // addresses of the functions
   uintptr_t comm, byte;                                                // handles
+  int any_tag;
   bool pointer_handles;                                                // as in Open MPI; MPICH's are ints
 };
 
@@ -36,6 +37,8 @@ class Messages {
 
   Messages(const MpiApi& api, int whole_bytes) : api_(api), whole_bytes_(whole_bytes) {}
 
+  int first_length(int bytes) const { return bytes > kPacket + kCrumb && bytes < whole_bytes_ ? kPacket : bytes; }
+
   // A synchronous send waits for its receive. So a `paced` sender cannot run ahead, and a long message needs no
   // buffers, where UCX would copy megabytes through its own.
   void send(const char* data, int bytes, int peer, int tag, bool paced, Parcel& parcel) const {
@@ -57,12 +60,17 @@ class Messages {
     return true;
   }
 
-  // Lets MPI advance whatever else is pending in this process.
-  void progress(int peer, int tag) const {
+  // Whether a message has come that no receive was posted for. Asking lets MPI advance all others of this process.
+  bool pending(int peer, int tag) const {
     int flag;
     Status status;
     with_handles([&](auto comm, auto) { return call(api_.iprobe, peer, tag, comm, &flag, (void*)&status); });
+    return flag;
   }
+  bool any_pending(int peer) const { return pending(peer, api_.any_tag); }
+
+  // For a receive of one message that nothing will match. It still has to be `done`.
+  void cancel(Parcel& parcel) const { check(call(api_.cancel, (void*)&parcel.requests.front())); }
 
   // MPI may still use the parcel's buffer afterwards, so that must never be freed.
   void abandon(Parcel& parcel, bool cancel) const {
@@ -94,7 +102,7 @@ class Messages {
   void start(char* data, int bytes, int peer, int tag, Parcel& parcel, Choose function) const {
     parcel.requests.clear(), parcel.ended = 0;
     for (int length; bytes; data += length, bytes -= length) {
-      length = bytes > kPacket + kCrumb && bytes < whole_bytes_ ? kPacket : bytes;
+      length = first_length(bytes);
       Parcel::Request request;
       with_handles([&](auto comm, auto byte) {
         return call(function(length, length == bytes), (void*)data, length, byte, peer, tag, comm, (void*)&request);

@@ -88,6 +88,7 @@ NB_MODULE(_native, m) {
   m.attr("BESIDE_BANKS") = kBesideBanks;
   m.attr("IS_AMD") = is_amd();
   m.attr("BANKS") = kBanks;
+  m.attr("WIRE_TAGS") = kDataTag + 1;
 
   m.def("instruction_set", [] { return loops.name; });
   m.def("use_instruction_set", use_instruction_set);
@@ -141,10 +142,10 @@ NB_MODULE(_native, m) {
             {field<int>(layout, "rank"), field<int>(layout, "mate"), field<int>(layout, "mates"),
              field<std::vector<int>>(layout, "leaders"), field<int>(layout, "island"), field<uintptr_t>(layout, "shared"),
              field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<int>(layout, "whole_bytes"),
-             field<int>(layout, "rider_bytes"), field<bool>(layout, "crowded")},
+             field<int>(layout, "rider_bytes"), field<bool>(layout, "flat"), field<bool>(layout, "crowded")},
             {address("isend"), address("issend"), address("irecv"), address("test"), address("iprobe"),
              address("cancel"), address("request_free"), address("comm"), address("byte"),
-             field<bool>(api, "pointer_handles")},
+             field<int>(api, "any_tag"), field<bool>(api, "pointer_handles")},
             [watch](uint64_t number, double seconds) {
               nb::gil_scoped_acquire held;
               watch(number, seconds);

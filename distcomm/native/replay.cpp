@@ -69,8 +69,14 @@ nb::object Shortcut::call(Wire* wire, Tensors& tensors, nb::handle out) const {
     return PyErr_Clear(), result;
   }
   if (allocates) tensors.append(result);
-  if ((allocates || check->suspects(tensors).empty()) && run(wire, tensors))
-    return finish.is_none() ? result : finish(std::move(tensors), result);
+  bool ran;
+  try {
+    ran = (allocates || check->suspects(tensors).empty()) && run(wire, tensors);
+  } catch (...) {
+    if (allocates && wire && !wire->one_island()) result.release();  // for good: an abandoned message may yet land in it
+    throw;
+  }
+  if (ran) return finish.is_none() ? result : finish(std::move(tensors), result);
   if (allocates) tensors.drop_outputs();
   return {};
 }

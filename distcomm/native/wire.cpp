@@ -37,8 +37,7 @@ void relax() {
 // Between AMD's chiplets, slots travel past the cache (cache_distance.h), so there are no lines to keep.
 Wire::Wire(WireLayout layout, const MpiApi& api, Watch watch)
     : layout_(std::move(layout)), swaps_banks_(layout_.mates == 2 && one_island() && !is_amd()),
-      messages_(api, layout_.whole_bytes), watch_(std::move(watch)), distance_(layout_.mates),
-      headers_(one_island() ? nullptr : new Header[kHeaders]{}) {}
+      messages_(api, layout_.whole_bytes), watch_(std::move(watch)), distance_(layout_.mates) {}
 
 // Spins, then yields, then sleeps: the peer may need this very core.
 template <class Ready>
@@ -54,7 +53,7 @@ void Wire::wait(Ready ready, int spins, Bell* bell) {
   for (int64_t turn = 0; !ready(); ++turn) {
     double elapsed = now() - start;
     if (elapsed > progress_at) {
-      messages_.progress(layout_.rank, kHeaderTag);  // a peer may be stuck behind one of the caller's own sends
+      messages_.pending(layout_.rank, kDataTag);  // a peer may be stuck behind one of the caller's own sends
       progress_at = elapsed + kProgressEvery;
     }
     if (elapsed > watch_at) {
@@ -109,19 +108,31 @@ bool Wire::agree(uint64_t digest) {
   await_mates();
   if (!mates_posted(digest)) digest = kRefusal;
   if (one_island()) return digest != kRefusal;
-  publish(layout_.mate == 0 ? agree_with_leaders(digest, {}) : kRefusal);
+  publish(layout_.mate == 0 ? agree_with_leaders(digest, {}, {}) : kRefusal);
   await_mates();
   return posted(0) != kRefusal;
 }
 
-bool Wire::agree_alone(uint64_t digest, std::vector<Outgoing>& first) {
-  Outgoing rider{};
-  const auto chunk = std::find_if(first.begin(), first.end(), [&](Outgoing each) { return each.peer == leader(1); });
-  if (chunk != first.end()) {
-    rider = {chunk->data, std::min(chunk->bytes, layout_.rider_bytes), chunk->peer};
-    chunk->data += rider.bytes, chunk->bytes -= rider.bytes;
-  }
-  return agree_with_leaders(digest, rider) != kRefusal;
+bool Wire::agree_flat(uint64_t digest, std::vector<Outgoing>& sends, std::vector<Incoming>& receives) {
+  if (tags_.of(digest) == tags_.plain()) return agree_with_leaders(digest, {}, {}) != kRefusal;
+  const Outgoing rider = cut_rider(sends, leader(1));
+  const Incoming wanted = cut_rider(receives, leader(-1));
+  // It may be bound for an output. Between two ranks its arrival is the agreement; among more, another may yet refuse.
+  Incoming awaited = wanted;
+  if (layout_.leaders.size() > 2) awaited.data = spare();
+  if (agree_with_leaders(digest, rider, awaited) == kRefusal) return false;
+  if (awaited.data != wanted.data) loops.move_bytes(wanted.data, awaited.data, wanted.bytes, false);
+  return true;
+}
+
+template <class Chunk>
+Chunk Wire::cut_rider(std::vector<Chunk>& chunks, int peer) const {
+  const auto chunk = std::find_if(chunks.begin(), chunks.end(), [&](Chunk each) { return each.peer == peer; });
+  if (chunk == chunks.end()) return {};
+  Chunk rider = *chunk;
+  rider.bytes = std::min(messages_.first_length(chunk->bytes), layout_.rider_bytes);
+  chunk->data += rider.bytes, chunk->bytes -= rider.bytes;
+  return rider;
 }
 
 int Wire::leader(int distance) const {
@@ -130,20 +141,40 @@ int Wire::leader(int distance) const {
 }
 
 // Dissemination: after log2(islands) rounds every leader has heard, at first or second hand, from every other.
-uint64_t Wire::agree_with_leaders(uint64_t digest, Outgoing rider) {
-  constexpr int kBeforeRider = offsetof(Header, rider);
-  static_assert(kBeforeRider <= Messages::kCrumb, "a header is one message");
-  for (int distance = 1; distance < (int)layout_.leaders.size(); distance *= 2, rider = {}) {
-    Header &sent = headers_[kSent], &heard = headers_[distance == 1 ? kFromNeighbour : kFromOther];
-    sent.digest = digest, sent.rider_bytes = rider.bytes;
-    if (rider.bytes) loops.move_bytes(sent.rider, rider.data, rider.bytes, false);
-    messages_.receive((char*)&heard, kBeforeRider + layout_.rider_bytes, leader(-distance), kHeaderTag, receives_[0]);
-    messages_.send((char*)&sent, kBeforeRider + rider.bytes, leader(distance), kHeaderTag, false, next_send());
-    await_receive(0);
+uint64_t Wire::agree_with_leaders(uint64_t digest, Outgoing rider, Incoming awaited) {
+  for (int distance = 1; distance < (int)layout_.leaders.size(); distance *= 2, rider = {}, awaited = {}) {
+    const int tag = tags_.of(digest), from = leader(-distance);
+    told_ = heard_ = digest;
+    if (!rider.bytes) rider.data = (const char*)&told_, rider.bytes = sizeof told_;
+    if (!awaited.bytes) awaited.data = (char*)&heard_, awaited.bytes = sizeof heard_;
+    messages_.receive(awaited.data, awaited.bytes, from, tag, receives_[0]);
+    messages_.send(rider.data, rider.bytes, leader(distance), tag, false, next_send());
+    if (!await_header(from) || heard_ != digest) digest = kRefusal;
     await_oldest_send();
-    if (heard.digest != digest) digest = kRefusal;
   }
+  if (digest != kRefusal) tags_.learn(digest);
+  tags_.end_round();
   return digest;
+}
+
+// False if the header has another tag than the receive that was posted for it. It is then discarded.
+bool Wire::await_header(int peer) {
+  const uint64_t earlier_waits = waits_;
+  std::optional<int> other;
+  const auto arrived = [&] {
+    if (messages_.done(receives_[0])) return true;
+    if (waits_ == earlier_waits || !messages_.any_pending(peer)) return false;  // the search is too slow for the spin
+    if (messages_.done(receives_[0])) return true;
+    other = tags_.find([&](int tag) { return messages_.pending(peer, tag); });
+    return other.has_value();
+  };
+  wait(arrived, kRequestSpins);
+  if (!other) return true;
+  messages_.cancel(receives_[0]);
+  await_receive(0);
+  messages_.receive(spare(), layout_.bank_bytes, peer, *other, receives_[0]);
+  await_receive(0);
+  return false;
 }
 
 Parcel& Wire::next_send() {
@@ -164,12 +195,9 @@ void Wire::await_sends_before(uint64_t tick) {
   while (!sends_.empty() && sends_.front().tick < tick) await_oldest_send();
 }
 
-void Wire::receive(size_t number, char* data, int bytes, int peer) {
-  if (number >= receives_.size()) receives_.resize(number + 1);
-  Header& heard = headers_[kFromNeighbour];
-  const int arrived = layout_.mate == 0 && peer == leader(-1) ? std::exchange(heard.rider_bytes, 0) : 0;
-  loops.move_bytes(data, heard.rider, arrived, false);
-  messages_.receive(data + arrived, bytes - arrived, peer, kDataTag, receives_[number]);
+void Wire::receive(Incoming chunk) {
+  if (chunk.number >= receives_.size()) receives_.resize(chunk.number + 1);
+  messages_.receive(chunk.data, chunk.bytes, chunk.peer, kDataTag, receives_[chunk.number]);
 }
 
 void Wire::await_receive(size_t number) {

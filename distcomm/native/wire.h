@@ -11,11 +11,11 @@
 #include <atomic>
 #include <deque>
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "bell.h"
 #include "cache_distance.h"
+#include "header_tags.h"
 #include "messages.h"
 #include "processor.h"
 
@@ -25,7 +25,7 @@ constexpr int kBanks = 3;
 // Large tensors start near a page's start. Banks start half a page off, since a load waits for any earlier store whose
 // address ends in the same 12 bits.
 constexpr int64_t kFirstBank = 6 << 10, kBesideBanks = 8 << 10;
-constexpr int kHeaderTag = 0, kDataTag = 1;  // as in distcomm/transports/mpi.py
+constexpr int kDataTag = HeaderTags::kCount;  // the last of the wire's tags
 
 // A digest that no plan has: a rank posts it when it cannot go ahead.
 constexpr uint64_t kRefusal = 0;
@@ -38,13 +38,20 @@ struct WireLayout {
   uintptr_t inbox;           // two private banks for what MPI receives
   int64_t bank_bytes;
   int whole_bytes;  // a shorter chunk is cut into messages that each fit a packet
-  int rider_bytes;  // the most of a chunk that a header takes along
+  int rider_bytes;  // the most of a chunk that serves as a header
+  bool flat;        // all ranks are mates, or none are
   bool crowded;     // more ranks than cores
 };
 
 struct Outgoing {
   const char* data;
   int bytes, peer;
+};
+
+struct Incoming {
+  char* data;
+  int bytes, peer;
+  size_t number;  // the caller's choice; it is free again once awaited
 };
 
 class Wire {
@@ -55,9 +62,10 @@ class Wire {
 
   // The header round: whether every rank of the group posted this digest.
   bool agree(uint64_t digest);
-  // The same for a rank that has no mate. The header takes along the start of one of `first`, which then lacks that.
-  bool agree_alone(uint64_t digest, std::vector<Outgoing>& first);
+  // The same where no rank has a mate. The start of one chunk each way may serve as the header, and is then cut off.
+  bool agree_flat(uint64_t digest, std::vector<Outgoing>& sends, std::vector<Incoming>& receives);
   bool one_island() const { return layout_.leaders.size() == 1; }
+  bool flat() const { return layout_.flat; }
   int mate() const { return layout_.mate; }
   bool alone() const { return layout_.mates == 1; }
 
@@ -84,8 +92,7 @@ class Wire {
 
   void send(Outgoing chunk, bool paced);
   void await_sends_before(uint64_t tick);
-  // Receives are numbered by the caller; a number is free again once awaited.
-  void receive(size_t number, char* data, int bytes, int peer);
+  void receive(Incoming chunk);
   void await_receive(size_t number);
   void abandon_messages();
 
@@ -108,11 +115,6 @@ class Wire {
     Parcel parcel;
     uint64_t tick;
   };
-  struct Header {
-    uint64_t digest;
-    int rider_bytes;
-    alignas(64) char rider[64 << 10];  // the start of the first chunk between the two ranks
-  };
 
   char* region(int mate) const { return (char*)layout_.shared + mate * (kBesideBanks + kBanks * layout_.bank_bytes); }
   Control& control(int mate) const { return *(Control*)region(mate); }
@@ -120,7 +122,11 @@ class Wire {
   Bell* bell() const { return layout_.crowded && !alone() ? &control(0).bell : nullptr; }
   int first_behind(int mate) const;
   int leader(int distance) const;
-  uint64_t agree_with_leaders(uint64_t digest, Outgoing rider);
+  char* spare() const { return inbox(1); }  // during a header round
+  template <class Chunk>
+  Chunk cut_rider(std::vector<Chunk>& chunks, int peer) const;
+  uint64_t agree_with_leaders(uint64_t digest, Outgoing rider, Incoming awaited);
+  bool await_header(int peer);
   Parcel& next_send();
   void await_oldest_send();
   template <class Ready>
@@ -134,8 +140,8 @@ class Wire {
   uint64_t tick_ = 0, waits_ = 0;
   std::deque<Send> sends_;
   std::vector<Parcel> receives_{1};
-  enum { kSent, kFromNeighbour, kFromOther, kHeaders };
-  std::unique_ptr<Header[]> headers_;
+  HeaderTags tags_;
+  uint64_t told_ = kRefusal, heard_ = kRefusal;  // the content of headers that carry no chunk
 };
 
 }  // namespace distcomm

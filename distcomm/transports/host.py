@@ -56,6 +56,7 @@ class WireLayout(NamedTuple):
     bank_bytes: int
     whole_bytes: int
     rider_bytes: int
+    flat: bool
     crowded: bool
 
 
@@ -96,7 +97,7 @@ class HostTransport:
         shared_at, inbox_at = map(shm.address_of, self._memory)
         layout = WireLayout(
             *(channel.rank, mates.index(channel.rank), len(mates), leaders, island, shared_at, inbox_at),
-            *(bank, framing.whole, framing.rider, crowded),
+            *(bank, framing.whole, framing.rider, topology.flat, crowded),
         )
         self.wire = _native.Wire(layout, channel.api(), channel.watch)
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distcomm import _native
 from distcomm.launcher import load_mpi
 
-# Tags 0 and 1 are the compiled wire's, for headers and chunks.
-NOTE_TAG, GPU_TAG, FIRST_USER_TAG = 2, 3, 4
+# Lower tags are the compiled wire's, for headers and chunks.
+NOTE_TAG, GPU_TAG, FIRST_USER_TAG = range(_native.WIRE_TAGS, _native.WIRE_TAGS + 3)
 
 _SLEEP_AFTER, _DOZE_AFTER, _WATCH_EVERY = 5e-3, 0.2, 10e-3  # seconds, as in native/wire.cpp
 
@@ -54,6 +55,7 @@ class MpiApi(NamedTuple):
     request_free: int
     comm: int
     byte: int
+    any_tag: int
     pointer_handles: bool
 
 
@@ -83,7 +85,7 @@ class Channel:
         names = ("Isend", "Issend", "Irecv", "Test", "Iprobe", "Cancel", "Request_free")
         functions = [ctypes.cast(getattr(library(), f"MPI_{name}"), ctypes.c_void_p).value or 0 for name in names]
         pointer_handles = self.mpi._sizeof(self.mpi.Comm) == ctypes.sizeof(ctypes.c_void_p)
-        return MpiApi(*functions, self.comm.handle, self.mpi.BYTE.handle, pointer_handles)  # type: ignore[call-arg, arg-type]
+        return MpiApi(*functions, self.comm.handle, self.mpi.BYTE.handle, self.mpi.ANY_TAG, pointer_handles)  # type: ignore[call-arg, arg-type]
 
     def memory(self, address: int, nbytes: int) -> Any:
         return self.mpi.buffer.fromaddress(address, nbytes)

@@ -1,6 +1,8 @@
 """Bad arguments and disagreements: the right error on every rank, `out` untouched, and the group still working."""
 
+import itertools
 import re
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support.kinds import Kind, assert_same, assert_untouched
 from support.ranks import assert_still_works, model_of
 
 import distcomm as dc
+from distcomm import _native
 
 pytestmark = pytest.mark.mpi
 
@@ -192,6 +195,39 @@ def test_both_sides_of_a_mismatch_were_agreed_before(world, host, last, name, le
         assert_untouched(out)
         for x, expected in calls:
             assert_same(method(x, out=host.poisoned(expected)), expected)
+
+
+@pytest.mark.parametrize("late", [0, 0.02])
+def test_a_mismatch_behind_a_message_that_nobody_has_received(world, host, last, late):
+    """Between islands, a header that differs is found among the messages that wait."""
+    xs = [values((5000,)), values((5001,))]
+    outs = [host.poisoned(world.all_reduce(x)) for x in xs]
+    sent = world.send(X, (world.rank + 1) % world.size, async_op=True)
+    odd = world.rank == last
+    time.sleep(late * odd)
+    with pytest.raises(dc.MismatchError):
+        world.all_reduce(xs[odd], out=outs[odd])
+    assert_untouched(outs)
+    time.sleep(late * odd)
+    assert_same(world.all_reduce(xs[0], "max"), xs[0])
+    assert_same(world.recv((world.rank - 1) % world.size), X)
+    sent.wait()
+
+
+def test_a_mismatch_among_more_calls_than_there_are_tags(world, last):
+    """Tags are then used again, and must not let a call pass for the one that had its tag before."""
+    if world.size > 3:
+        pytest.skip("slow, and tags are the same on any number of ranks")
+    x, out, tags = np.arange(999), np.zeros(999, int), _native.WIRE_TAGS // 2 - 1
+    with world.split(0) as group:
+        steps = [dc.Pipeline(group).all_reduce("max").bind(x[:n], out=out[:n]) for n in range(1, tags + 6)]
+        for old, new in itertools.product(steps[:3], steps[-6:]):
+            with pytest.raises(dc.MismatchError):
+                (old if group.rank == last else new)()
+        assert not out.any()
+        for n, step in enumerate(steps, 1):
+            step()
+            assert out[n - 1] == n - 1 and not out[n]
 
 
 def test_the_message_names_the_first_difference(world, kind, last):
