@@ -17,7 +17,7 @@ def call_name(stages: Stages) -> str:
 
 
 def run_local(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None) -> Tree:
-    found = _replay(None, stages, x, out)
+    found = _replay(stages, x, out)
     return finish_local(stages, x, out, found, workspace) if type(found) is _Tensors else found
 
 

@@ -22,11 +22,11 @@ class PlanCache(Generic[Cached]):
     many tensors.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, wire: _native.Wire | None = None) -> None:
         self._entries: dict[_Key, _Entry[Cached]] = {}
         self._weight = 0
         self._lock = threading.RLock()
-        self.shortcuts = _native.Shortcuts()
+        self.shortcuts = _native.Shortcuts(wire)
 
     def get(self, tensors: _native.Tensors, suffix: bytes) -> Cached | None:
         entry = self._entries.get((tensors.signature, suffix))

@@ -75,8 +75,8 @@ class Calls:
         self.member = member
         self.gpu = GpuSite(member.site)
         self._wire = member.wire
-        self._programs: PlanCache[CollectiveProgram] = PlanCache()
-        self._replay = self._programs.shortcuts.replay
+        self._programs: PlanCache[CollectiveProgram] = PlanCache(self._wire)
+        self.shortcuts = self._programs.shortcuts
         member.on_retire += [self._programs.clear, self.gpu.release]
 
     def collective(self, stages: Stages, x: Tree, out: Tree, async_op: bool, workspace: Workspace | None = None) -> Any:
@@ -84,11 +84,22 @@ class Calls:
             call = read_call(stages, x, out, workspace, later=True)
             return self.member.later(partial(self.perform, call), new_results=out is None)
         try:
-            found = self._replay(self._wire, stages, x, out)
+            found = self.shortcuts.replay(stages, x, out)
         except BaseException as error:
-            raise self.interrupted(stages, error, x, out) from None
-        if type(found) is not _Tensors:
-            return found
+            return self.resume(stages, x, out, error)
+        return self.resume(stages, x, out, found, workspace) if type(found) is _Tensors else found
+
+    def resume(
+        self,
+        stages: Stages,
+        x: Tree,
+        out: Tree,
+        found: _native.Tensors | BaseException,
+        workspace: Workspace | None = None,
+    ) -> Tree:
+        """Goes on where the shortcuts gave no result, for `collective` and for native/entry.cpp."""
+        if isinstance(found, BaseException):
+            raise self.interrupted(stages, found, x, out) from None
         return self.member.now(partial(self.perform, Call(stages, x, out, found, workspace)))
 
     def converted(

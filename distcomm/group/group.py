@@ -1,11 +1,11 @@
 """The public face of a group: signatures and docstrings. group/calls.py has the way from here to the wire."""
 
-import functools
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self, TypeVar, cast, overload
+from collections.abc import Sequence
+from typing import Any, Literal, Self, overload
 
 from distcomm.group.calls import Calls
+from distcomm.group.entries import heard_by_all, plain_collective
 from distcomm.group.member import Member
 from distcomm.group.messenger import Messenger
 from distcomm.group.objects import pickled, unpickled
@@ -20,29 +20,11 @@ from distcomm.tensors.trees import Tree
 
 Axis = int | None
 Sizes = Sequence[int] | None
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def init(comm: Any = None, *, config: str | os.PathLike[str] | None = None, **settings: Any) -> "Group":
     """A new group of the ranks of `comm`, an mpi4py intracommunicator; by default, of the whole job."""
     return Group(join(comm, config, settings))
-
-
-def _heard_by_all(method: Method) -> Method:
-    """A call that does not even fit the signature still takes its turn, so that the other ranks hear of it."""
-    name = "Group.split" if method.__name__ == "split" else method.__name__
-
-    @functools.wraps(method)
-    def guarded(self: "Group", /, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            return method(self, *arguments, **keywords)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # the method was entered
-                raise
-            misfit = error
-        return self._calls.refuse(name, misfit, bool(keywords.get("async_op")))
-
-    return cast(Method, guarded)
 
 
 class Group:
@@ -54,6 +36,7 @@ class Group:
         self._member = Member(_site)
         self._calls = Calls(self._member)
         self._collective = self._calls.collective
+        self._shortcuts = self._calls.shortcuts  # for native/entry.cpp
         self._messenger = Messenger(self._member)
         self._neighbours = _site.hosts.islands[_site.hosts.island_of[self.rank]]
 
@@ -83,7 +66,7 @@ class Group:
         state = ", closed" if self._member.closing else ""
         return f"<distcomm.Group rank {self.rank} of {self.size}, over {self._member.site.host.name}{state}>"
 
-    @_heard_by_all
+    @heard_by_all
     def split(self, color: int | None, key: int | None = None) -> "Group | None":
         """A new group of the ranks that pass this `color`, ordered by `key` and then by rank; None for None."""
         site = split_site(self._calls, color, key)
@@ -109,7 +92,7 @@ class Group:
     ) -> Work: ...
     @overload
     def all_reduce(self, x: Tree, op: str = "sum", *, dtype: Any = None, out: Tree = None, async_op: bool) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def all_reduce(
         self, x: Tree, op: str = "sum", *, dtype: Any = None, out: Tree = None, async_op: bool = False
     ) -> Any:
@@ -152,7 +135,7 @@ class Group:
         out: Tree = None,
         async_op: bool,
     ) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def reduce_scatter(
         self,
         x: Tree,
@@ -193,7 +176,7 @@ class Group:
     def all_gather(
         self, x: Tree, *, axis: Axis = 0, stack: bool = False, dtype: Any = None, out: Tree = None, async_op: bool
     ) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def all_gather(
         self,
         x: Tree,
@@ -240,7 +223,7 @@ class Group:
         out: Tree = None,
         async_op: bool,
     ) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def all_to_all(
         self,
         x: Tree,
@@ -260,7 +243,7 @@ class Group:
     def broadcast(self, x: Tree, root: int = 0, *, out: Tree = None, async_op: Literal[True]) -> Work: ...
     @overload
     def broadcast(self, x: Tree, root: int = 0, *, out: Tree = None, async_op: bool) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def broadcast(self, x: Tree, root: int = 0, *, out: Tree = None, async_op: bool = False) -> Any:
         """The root's tree. Other ranks may pass None."""
         return self._collective((("broadcast", root),), x, out, async_op)
@@ -284,7 +267,7 @@ class Group:
     def reduce(
         self, x: Tree, op: str = "sum", root: int = 0, *, dtype: Any = None, out: Tree = None, async_op: bool
     ) -> Any: ...
-    @_heard_by_all
+    @heard_by_all
     def reduce(
         self, x: Tree, op: str = "sum", root: int = 0, *, dtype: Any = None, out: Tree = None, async_op: bool = False
     ) -> Any:
@@ -328,7 +311,7 @@ class Group:
         out: Tree = None,
         async_op: bool,
     ) -> Any: ...
-    @_heard_by_all
+    @heard_by_all
     def gather(
         self,
         x: Tree,
@@ -363,7 +346,7 @@ class Group:
     def scatter(
         self, x: Tree, root: int = 0, *, axis: Axis = 0, sizes: Sizes = None, out: Tree = None, async_op: bool
     ) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def scatter(
         self, x: Tree, root: int = 0, *, axis: Axis = 0, sizes: Sizes = None, out: Tree = None, async_op: bool = False
     ) -> Any:
@@ -376,7 +359,7 @@ class Group:
     def all_gather_list(self, x: Tree, *, out: Tree = None, async_op: Literal[True]) -> Work: ...
     @overload
     def all_gather_list(self, x: Tree, *, out: Tree = None, async_op: bool) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def all_gather_list(self, x: Tree, *, out: Tree = None, async_op: bool = False) -> Any:
         """Every rank's tree, however they differ."""
         return self._collective((("all_gather_list",),), x, out, async_op)
@@ -389,7 +372,7 @@ class Group:
     def all_to_all_list(self, pieces: Sequence[Tree], *, out: Tree = None, async_op: Literal[True]) -> Work: ...
     @overload
     def all_to_all_list(self, pieces: Sequence[Tree], *, out: Tree = None, async_op: bool) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def all_to_all_list(self, pieces: Sequence[Tree], *, out: Tree = None, async_op: bool = False) -> Any:
         """Sends `pieces[d]` to rank `d`, and gives what each rank sent here."""
         return self._collective((("all_to_all_list",),), pieces, out, async_op)
@@ -412,7 +395,7 @@ class Group:
     def reduce_scatter_list(
         self, pieces: Sequence[Tree], op: str = "sum", *, dtype: Any = None, out: Tree = None, async_op: bool
     ) -> Any: ...
-    @_heard_by_all
+    @plain_collective
     def reduce_scatter_list(
         self, pieces: Sequence[Tree], op: str = "sum", *, dtype: Any = None, out: Tree = None, async_op: bool = False
     ) -> Any:
@@ -425,7 +408,7 @@ class Group:
     def all_gather_object(self, obj: object, *, async_op: Literal[True]) -> Work: ...
     @overload
     def all_gather_object(self, obj: object, *, async_op: bool) -> Any: ...
-    @_heard_by_all
+    @heard_by_all
     def all_gather_object(self, obj: object, *, async_op: bool = False) -> Any:
         """Every rank's picklable object."""
         stages = (("all_gather_object",),)
@@ -437,7 +420,7 @@ class Group:
     def broadcast_object(self, obj: object, root: int = 0, *, async_op: Literal[True]) -> Work: ...
     @overload
     def broadcast_object(self, obj: object, root: int = 0, *, async_op: bool) -> Any: ...
-    @_heard_by_all
+    @heard_by_all
     def broadcast_object(self, obj: object, root: int = 0, *, async_op: bool = False) -> Any:
         """The root's picklable object."""
 
@@ -452,7 +435,7 @@ class Group:
     def barrier(self, *, async_op: Literal[True]) -> Work: ...
     @overload
     def barrier(self, *, async_op: bool) -> Any: ...
-    @_heard_by_all
+    @heard_by_all
     def barrier(self, *, async_op: bool = False) -> Any:
         """Returns once every rank has called it."""
         return self._collective((("barrier",),), None, None, async_op)

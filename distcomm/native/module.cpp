@@ -9,6 +9,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "entry.h"
 #include "instruction_set.h"
 #include "processor.h"
 #include "replay.h"
@@ -93,6 +94,7 @@ NB_MODULE(_native, m) {
   m.def("instruction_set", [] { return loops.name; });
   m.def("use_instruction_set", use_instruction_set);
   m.def("skip_exit_functions", skip_exit_functions);
+  m.def("make_entry", make_entry);
   m.def("know_basics", know_basics);
   m.def("know_cupy", know_cupy);
   m.def("know_torch", know_torch);
@@ -175,7 +177,7 @@ NB_MODULE(_native, m) {
       .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a);
 
   nb::class_<Shortcuts>(m, "Shortcuts")
-      .def(nb::init<>())
+      .def(nb::init<Wire*>(), "wire"_a.none(), nb::keep_alive<1, 2>())
       .def("put", &Shortcuts::put, "signature"_a, "shortcut"_a.none())
-      .def("replay", &Shortcuts::replay, "wire"_a.none(), "arguments"_a, "inputs"_a.none(), "outputs"_a.none());
+      .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none());
 }

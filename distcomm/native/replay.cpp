@@ -88,11 +88,11 @@ void Shortcuts::put(nb::bytes signature, nb::object shortcut) {
   if (!shortcut.is_none()) by_signature_.emplace(key, std::move(shortcut));
 }
 
-nb::object Shortcuts::replay(Wire* wire, nb::handle arguments, nb::handle inputs, nb::handle outputs) const {
+nb::object Shortcuts::replay(nb::handle arguments, nb::handle inputs, nb::handle outputs) const {
   Tensors tensors(arguments, inputs, outputs);
   if (const auto found = by_signature_.find(tensors.signature); found != by_signature_.end()) {
     const nb::object held = found->second;
-    if (nb::object result = nb::inst_ptr<Shortcut>(held)->call(wire, tensors, outputs)) return result;
+    if (nb::object result = nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs)) return result;
   }
   return nb::cast(std::move(tensors));
 }

@@ -30,13 +30,15 @@ struct Shortcut {
 
 class Shortcuts {
  public:
+  explicit Shortcuts(Wire* wire) : wire_(wire) {}  // null for local stages
   void put(nb::bytes signature, nb::object shortcut);  // None removes it
-  nb::object replay(Wire* wire, nb::handle arguments, nb::handle inputs, nb::handle outputs) const;
+  nb::object replay(nb::handle arguments, nb::handle inputs, nb::handle outputs) const;
 
  private:
   struct FirstWord {
     size_t operator()(Hash hash) const { return hash.a; }
   };
+  Wire* wire_;
   std::unordered_map<Hash, nb::object, FirstWord> by_signature_;
 };
 
