@@ -97,11 +97,20 @@ class Exchange::Pass {
     return stream->has_long_rows() ? at.by_rows(chunk.count * chunk.batch->elements[form].size(), workspace_.rows[side]) : at;
   }
 
-  // The chunk's address in the caller's tensor, if MPI may use it there.
-  char* lend(const std::optional<Stream>& stream, Chunk chunk, int form) const {
-    if (in_place_) return nullptr;
+  // The chunk's address in the caller's tensor, if it lies there in one piece.
+  char* whole(const std::optional<Stream>& stream, Chunk chunk, int form) const {
     Stream::Cursor at = cursor(stream, chunk, form);
     return at.available() >= chunk.count * chunk.batch->elements[form].size() ? at.dense() : nullptr;
+  }
+
+  // The same, if MPI may use it there.
+  char* lend(const std::optional<Stream>& stream, Chunk chunk, int form) const {
+    return in_place_ ? nullptr : whole(stream, chunk, form);
+  }
+
+  // A scattered input is read only once. In place, though, an input that is only kept need not be read at all.
+  bool reads_packed(const Step& step, Chunk chunk) const {
+    return step.packed >= 0 && !(in_place_ && step.passes_input_on()) && !whole(chunk.batch->inputs[step.lane], chunk, step.reads);
   }
 
   void post_receives(int64_t tick) {
@@ -150,7 +159,9 @@ class Exchange::Pass {
     sources.clear();
     int input = -1;
     for (const Source& source : step.sources) {
-      if (source.mate == kFromInput) {
+      if (source.mate == kFromInput && reads_packed(step, chunk)) {
+        sources.push_back(mates_slot({wire_.mate(), step.packed}, tick));
+      } else if (source.mate == kFromInput) {
         input = sources.size();
         sources.push_back(nullptr);
       } else if (source.mate == kFromInbox) {
@@ -165,8 +176,11 @@ class Exchange::Pass {
     char* slot = step.sends() ? slot_of(wire_.mate(), step.slot, tick) + done * size : nullptr;
     char* lent = slot && step.passes_input_on() && !step.shared && !step.keep
                      ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
-    if (!lent) compute(step, tick, chunk, input, slot, keep);
-    for (int peer : step.remote) send({lent ? lent : slot, int(chunk.count * size), peer}, tick);
+    // What is kept anyway is sent from there, unless that is past the cache.
+    char* kept = slot && keep && !lent && !step.shared && !large_
+                     ? lend(chunk.batch->outputs[step.lane], chunk, step.writes) : nullptr;
+    if (!lent) compute(step, tick, chunk, input, kept ? nullptr : slot, keep);
+    for (int peer : step.remote) send({lent ? lent : kept ? kept : slot, int(chunk.count * size), peer}, tick);
     if (lent && keep) compute(step, tick, chunk, input, nullptr, keep);
   }
 

@@ -13,6 +13,14 @@ void find_twins(std::vector<Step>& steps) {
         if (sender.passes_input_on() && !sender.keep && sender.lane == keeper.lane) sender.twinned = keeper.twinned = true;
 }
 
+void find_packed(std::vector<Step>& steps) {
+  for (const Step& sender : steps)
+    if (sender.passes_input_on() && !sender.remote.empty())
+      for (Step& reader : steps)
+        if (reader.lane == sender.lane && reader.stage == sender.stage + 1 && reader.reads == sender.reads)
+          reader.packed = sender.slot;
+}
+
 // A far mate's slot comes from main memory, and so is best fetched while this rank streams into its own.
 void assign_fetches(std::vector<Step>& steps) {
   auto packer = steps.begin();
@@ -39,6 +47,7 @@ void assign_refill(std::vector<Step>& steps) {
 
 void pair_up(std::vector<Step>& steps) {
   find_twins(steps);
+  find_packed(steps);
   assign_fetches(steps);
   assign_refill(steps);
 }

@@ -119,7 +119,7 @@ bool Wire::agree_flat(uint64_t digest, std::vector<Outgoing>& sends, std::vector
   const Incoming wanted = cut_rider(receives, leader(-1));
   // It may be bound for an output. Between two ranks its arrival is the agreement; among more, another may yet refuse.
   Incoming awaited = wanted;
-  if (layout_.leaders.size() > 2) awaited.data = spare();
+  if (!paired()) awaited.data = spare();
   if (agree_with_leaders(digest, rider, awaited) == kRefusal) return false;
   if (awaited.data != wanted.data) loops.move_bytes(wanted.data, awaited.data, wanted.bytes, false);
   return true;
@@ -130,7 +130,8 @@ Chunk Wire::cut_rider(std::vector<Chunk>& chunks, int peer) const {
   const auto chunk = std::find_if(chunks.begin(), chunks.end(), [&](Chunk each) { return each.peer == peer; });
   if (chunk == chunks.end()) return {};
   Chunk rider = *chunk;
-  rider.bytes = std::min(messages_.first_length(chunk->bytes), layout_.rider_bytes);
+  rider.bytes = messages_.first_length(chunk->bytes);
+  if (!paired()) rider.bytes = std::min(rider.bytes, layout_.rider_bytes);
   chunk->data += rider.bytes, chunk->bytes -= rider.bytes;
   return rider;
 }

@@ -38,7 +38,7 @@ struct WireLayout {
   uintptr_t inbox;           // two private banks for what MPI receives
   int64_t bank_bytes;
   int whole_bytes;  // a shorter chunk is cut into messages that each fit a packet
-  int rider_bytes;  // the most of a chunk that serves as a header
+  int rider_bytes;  // the most of a chunk that serves as a header, where it must be copied
   bool flat;        // all ranks are mates, or none are
   bool crowded;     // more ranks than cores
 };
@@ -121,6 +121,7 @@ class Wire {
   uint64_t posted(int mate) const { return control(mate).digests[(tick_ - 1) % 2].load(std::memory_order_relaxed); }
   Bell* bell() const { return layout_.crowded && !alone() ? &control(0).bell : nullptr; }
   int first_behind(int mate) const;
+  bool paired() const { return layout_.leaders.size() == 2; }
   int leader(int distance) const;
   char* spare() const { return inbox(1); }  // during a header round
   template <class Chunk>

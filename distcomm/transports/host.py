@@ -23,7 +23,7 @@ class Framing(NamedTuple):
 
     chunk: int  # the longest between islands
     whole: int  # a shorter chunk is cut into messages that each fit a packet
-    rider: int  # the most of the first chunk that rides with a header
+    rider: int  # the most of the first chunk that serves as a header among three or more ranks, which copy it
     shift: int = 0  # as in Slots
 
 
