@@ -28,7 +28,7 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 function(add_loops name)
   add_library(${name} OBJECT
     ${NATIVE}/loops/add_copies.cpp ${NATIVE}/loops/fold.cpp ${NATIVE}/loops/move.cpp ${NATIVE}/loops/rows.cpp
-    ${NATIVE}/loops/weave.cpp)
+    ${NATIVE}/loops/transpose.cpp ${NATIVE}/loops/weave.cpp)
   target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi ${ARGN})
   target_link_libraries(_native PRIVATE ${name})

@@ -6,6 +6,7 @@
 
 #include "instruction_set.h"
 #include "loops/move_list.h"
+#include "processor.h"
 
 namespace distcomm {
 namespace {
@@ -13,7 +14,11 @@ namespace {
 constexpr Dim kOnce{1, 0, 0};
 constexpr int64_t kBandBlock = 32 << 10;  // bytes of the shared tensor that a band fills before it moves on
 constexpr int64_t kLongRow = 2048;        // rows this long waste little of their cache lines, and can be streamed
-constexpr int64_t kWidePitch = 256;
+constexpr int64_t kWidePitch = 256, kWorthGatheringOnce = 128;
+// What a table may touch for memcpy to beat the loops: with long rows, and with shorter ones that are read again.
+constexpr int64_t kCachedTable = 6 << 20, kMemcpyRow = 8 << 10;
+constexpr int64_t kNearTable = 1 << 20, kMemcpyRepeatedRow = 512;
+constexpr int64_t kCachedMatrix = 12 << 20;  // a larger one is transposed through tiles, for the sake of main memory
 
 // Into the second-level cache. Prefetching never faults, so the bytes may lie past the tensor's end.
 void fetch(const char* base, int64_t offset, int64_t bytes) {
@@ -66,8 +71,20 @@ void convert_line(char* dst, const char* src, Element from, Element to, Dim line
   }
 }
 
+bool is_broad(int size, Dim along, Dim across) {
+  return along.extent * size >= kLeastAlong && across.extent * size >= kLeastAcross;
+}
+
+// A narrow matrix goes through a tile, which has to be set up.
+bool worth_transposing(int size, Dim along, Dim across) {
+  const bool dense = along.dst == across.extent * size && across.extent <= along.extent;
+  return along.extent * across.extent >= (is_broad(size, along, across) || dense ? 64 : 512);
+}
+
 // The source is dense along `along` and the destination along `across`. The shorter of the two supplies the strands.
 void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool streaming) {
+  const bool cached = !streaming && along.extent * across.extent * size <= kCachedMatrix;
+  if (!is_word(size) || (cached && is_broad(size, along, across))) return loops.transpose(dst, src, size, along, across);
   bool weaving = across.extent <= std::min<int64_t>(along.extent, kMaxStrands);
   int64_t count = weaving ? across.extent : along.extent;
   char *strands[kMaxStrands], *source = const_cast<char*>(src);
@@ -81,6 +98,34 @@ void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool
   }
 }
 
+// For innermost axes too short to be worth a loop: a block of `axis` takes the place of the second.
+void copy_along(char* dst, const char* src, int64_t row, const Dim* dims, int ndim, int axis) {
+  constexpr int64_t kBlock = 128;
+  Dim others[kMaxDims], along = dims[axis];
+  std::copy(dims + axis + 1, dims + ndim - 1, std::copy(dims, dims + axis, others));
+  for_each_index(others, axis, [&](int64_t from, int64_t to) {
+    for (int64_t at = 0; at < along.extent; at += kBlock) {
+      const Dim block{std::min(kBlock, along.extent - at), along.src, along.dst};
+      for_each_index(others + axis, ndim - 2 - axis, [&](int64_t s, int64_t d) {
+        loops.move_rows(dst + to + at * along.dst + d, src + from + at * along.src + s, row, block, dims[ndim - 1], false);
+      });
+    }
+  });
+}
+
+void copy_simple(char* dst, const char* src, Element from, Element to, int64_t row, const Dim* dims, int ndim, bool streaming);
+
+// A scattered source that `axis` repeats: the other copies are made from the first, whose rows are longer.
+void gather_once(char* dst, const char* src, Element element, int64_t row, const Dim* dims, int ndim, int axis, bool streaming) {
+  Dim some[kMaxDims];
+  std::copy(dims + axis + 1, dims + ndim, std::copy(dims, dims + axis, some));
+  copy_simple(dst, src, element, element, row, some, ndim - 1, false);
+  std::transform(dims, dims + ndim, some, [](Dim dim) { return Dim{dim.extent, dim.dst, dim.dst}; });
+  some[axis] = {dims[axis].extent - 1, 0, dims[axis].dst};
+  some[ndim - 1] = {dims[ndim - 1].extent * row / element.size(), element.size(), element.size()};
+  copy_strided(dst + dims[axis].dst, dst, element, element, some, ndim, streaming);
+}
+
 void copy_simple(char* dst, const char* src, Element from, Element to, int64_t row, const Dim* dims, int ndim, bool streaming) {
   if (!(from == to)) {
     Dim line = ndim ? dims[ndim - 1] : kOnce;
@@ -92,16 +137,24 @@ void copy_simple(char* dst, const char* src, Element from, Element to, int64_t r
     return;
   }
   Dim inner = dims[ndim - 1];
+  if (row <= 16 && inner.src && inner.dst == row && inner.extent * row >= 32)
+    for (int axis = 0; axis < ndim - 1; ++axis)
+      if (!dims[axis].src && 4 * (dims[axis].extent - 1) >= row && std::abs(dims[axis].dst) >= kWorthGatheringOnce)
+        return gather_once(dst, src, from, row, dims, ndim, axis, streaming);
   bool long_fill = inner.src == 0 && inner.extent >= 16;
-  if (is_word(row) && inner.dst == row && !long_fill)
+  if ((is_word(row) || row == 16) && inner.dst == row && !long_fill)
     for (int axis = 0; axis < ndim - 1; ++axis) {
-      if (dims[axis].src != row || dims[axis].extent * inner.extent < 64) continue;
+      if (dims[axis].src != row || !worth_transposing(row, dims[axis], inner)) continue;
       Dim others[kMaxDims];
       std::copy(dims + axis + 1, dims + ndim - 1, std::copy(dims, dims + axis, others));
       return for_each_index(others, ndim - 2,
                             [&](int64_t s, int64_t d) { transpose(dst + d, src + s, row, dims[axis], inner, streaming); });
     }
   Dim outer = ndim > 1 ? dims[ndim - 2] : kOnce;
+  if (ndim > 2 && is_word(row) && inner.extent < 16 && outer.extent * inner.extent < 64) {
+    const Dim* longest = std::max_element(dims, dims + ndim - 2, [](Dim a, Dim b) { return a.extent < b.extent; });
+    if (longest->extent > outer.extent) return copy_along(dst, src, row, dims, ndim, longest - dims);
+  }
   for_each_index(dims, std::max(ndim - 2, 0),
                  [&](int64_t s, int64_t d) { loops.move_rows(dst + d, src + s, row, outer, inner, streaming); });
 }
@@ -177,8 +230,11 @@ void CopyTable::join_band(Box& box) {
 
 void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
   MoveList dense(loops.move, streaming);
+  // A table for the wire is one chunk of more, and so says nothing of where the data is.
+  const bool by_memcpy = !wire && !streaming && bytes_ <= kCachedTable && memcpy_is_best_in_cache();
   for (size_t at = 0; at < boxes_.size(); at += boxes_[at].band) {
     const Box& box = boxes_[at];
+    if (by_memcpy && copy_band_by_memcpy(&box, addresses)) continue;
     if (box.band > 1) {
       if (!weave_band(&box, addresses, wire, streaming) && !copy_band_by_rows(&box, addresses, wire, streaming))
         copy_band(&box, addresses, wire);
@@ -221,6 +277,24 @@ void CopyTable::copy_pieces(Addresses addresses, bool streaming) const {
                      run->from, run->to, dims, run->dims.size(), false);
     }
   }
+}
+
+// Handles a band, or a single box, whose rows are all long enough.
+bool CopyTable::copy_band_by_memcpy(const Box* band, Addresses addresses) const {
+  const auto suits = [&](const Box& box) {
+    if (box.row < kMemcpyRepeatedRow) return false;
+    const Dim* dims = dims_.data() + box.first_dim;
+    return box.row >= kMemcpyRow || (bytes_ <= kNearTable && std::any_of(dims, dims + box.ndim, [](Dim dim) { return !dim.src; }));
+  };
+  if (!std::all_of(band, band + band->band, suits)) return false;
+  for (const Box* box = band; box < band + band->band; ++box)
+    if (char* dst = locate(addresses, nullptr, box->dst, box->dst_offset)) {
+      const char* src = locate(addresses, nullptr, box->src, box->src_offset);
+      for_each_index(dims_.data() + box->first_dim, box->ndim, [&](int64_t from, int64_t to) {
+        if (dst + to != src + from) memcpy(dst + to, src + from, box->row);
+      });
+    }
+  return true;
 }
 
 // Takes the boxes in turn over one block of the shared tensor, which so crosses main memory once.

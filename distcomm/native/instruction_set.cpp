@@ -19,10 +19,12 @@ namespace distcomm {
   MoveRows move_rows;                                                           \
   MoveColumns move_columns;                                                     \
   MovePieces move_pieces;                                                       \
+  Transpose transpose;                                                          \
   Weave weave;                                                                  \
   Unweave unweave;                                                              \
   constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move,       \
-                      move_rows, move_columns, move_pieces, weave, unweave};    \
+                      move_rows, move_columns, move_pieces, transpose, weave,   \
+                      unweave};                                                 \
   }
 
 DECLARE_LOOPS(portable)

@@ -17,6 +17,7 @@ struct Loops {
   MoveRows* move_rows;
   MoveColumns* move_columns;
   MovePieces* move_pieces;
+  Transpose* transpose;
   Weave* weave;
   Unweave* unweave;
 };

@@ -19,6 +19,10 @@ static inline bool is_skylake_server() { return false; }
 static inline bool is_ice_lake_server() { return false; }
 #endif
 
+// `rep movsb`, with which glibc copies, does not read the lines that it overwrites. On Intel's processors no loop beats
+// that within the cache.
+static inline bool memcpy_is_best_in_cache() { return !is_amd(); }
+
 // AMD's processors follow a long run through the cache by themselves, and prefetch instructions only slow it.
 static inline bool long_runs_need_prefetches() { return !is_amd(); }
 

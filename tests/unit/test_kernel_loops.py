@@ -1,5 +1,7 @@
 """Sizes that reach the engines' blocked, vectorised and streaming loops, and the tails of each."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import model
@@ -25,11 +27,37 @@ def test_last_axis_stack_and_unstack(device_kind, dtype, count):
 
 @item_sizes
 def test_transposes(device_kind, dtype):
-    for shape in ((128, 256), (131, 77), (3, 1001), (1001, 3), (5, 67, 35)):
+    for shape in ((128, 256), (131, 77), (3, 1001), (1001, 3), (5, 67, 35), (3, 301, 5), (301, 3, 2)):
         x = random_bits(shape, dtype)
         for source, target in (("transposed", "dense"), ("dense", "transposed"), ("reversed", "transposed")):
             out = device_kind.poisoned(x, target)
             assert_same(dc.concat([device_kind.make(x, source)], out=out), x)
+
+
+@item_sizes
+def test_transposes_around_the_sizes_of_a_block(host, dtype):
+    for rows, columns in itertools.product((2, 3, 4, 7, 8, 9, 15, 16, 17, 35), (2, 4, 7, 8, 31, 32, 33, 128, 129, 161)):
+        x = random_bits((rows, columns), dtype)
+        assert_same(dc.concat([host.make(x, "transposed")], out=host.poisoned(x, "padded")), x)
+
+
+@item_sizes
+def test_a_transpose_too_large_for_the_cache(host, dtype):
+    x = random_bits((1031, 13 * MIB // 1031 // dtype.itemsize), dtype)
+    assert_same(dc.concat([np.asfortranarray(x)], out=host.poisoned(x, "offset")), x)
+
+
+@item_sizes
+def test_scattered_tensors_that_are_repeated_or_interleaved(device_kind, dtype):
+    """Interleaved tensors are taken in blocks of rows, and 65 leave a last block of one."""
+    layouts = ("strided", "transposed", "reversed")
+    for shape, repeats in (((65, 131), (7, 1)), ((3, 5, 35), (2, 1, 5)), ((301, 3, 3), (5, 1, 1)), ((301, 3), (1, 2))):
+        x = random_bits(shape, dtype)
+        check_kernel(device_kind, "tile", x, repeats, layouts=layouts)
+        check_kernel(device_kind, "repeat", x, 5, 0, layouts=layouts)
+        check_kernel(device_kind, "concat", [x] * 5, -1, layouts=layouts)
+    rows = np.broadcast_to(random_bits((1, 300), dtype), (65, 300))
+    check_kernel(device_kind, "concat", [rows] * 3, 1, layouts=layouts)
 
 
 @item_sizes
@@ -132,7 +160,7 @@ def test_a_target_that_lies_just_past_its_source_in_the_page(size):
 @item_sizes
 def test_fills_of_every_length(device_kind, dtype):
     x = random_bits((5, 1), dtype)
-    for count in (*range(15, 34), *range(63, 68), 95, 96, 97, 127, 128, 129, 1001):
+    for count in (*range(2, 34), *range(63, 68), 95, 96, 97, 127, 128, 129, 255, 256, 257, 1001):
         check_kernel(device_kind, "tile", x, (1, count), layouts=DENSE)
 
 

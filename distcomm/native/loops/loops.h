@@ -92,6 +92,10 @@ struct Columns {
 };
 using MoveColumns = void(const Columns* all, int64_t count, int64_t rows, int64_t dst_pitch);
 
+// The source is dense along `along` and the destination along `across`. Words have 1, 2, 4, 8 or 16 bytes.
+constexpr int kLeastAlong = 16, kLeastAcross = 32;  // bytes
+using Transpose = void(char* dst, const char* src, int size, Dim along, Dim across);
+
 // Element i of dense strand j goes to, or comes from, woven + i * pitch + j * size. The size is 1, 2, 4 or 8.
 constexpr int kMaxStrands = 64;
 using Weave = void(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming);

@@ -21,6 +21,14 @@ ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, Mo
   }
 }
 
+// Fills at least a vector. The last overlaps the one before.
+template <class Word>
+ALWAYS_INLINE void fill_short(char* dst, Word word, int64_t bytes) {
+  const auto words = Vector<Word, kVectorBytes / sizeof(Word)>{} + word;
+  for (int64_t at = 0; at < bytes - kVectorBytes; at += kVectorBytes) store(dst + at, words);
+  store(dst + bytes - kVectorBytes, words);
+}
+
 // Fills at least a line. The first vector and the last line overlap the aligned lines between them.
 template <class Word>
 ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes, bool prefetches) {
@@ -37,20 +45,50 @@ ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes, bool prefetches) {
   fill_line(bytes - kLine);
 }
 
+// Several loads go ahead of their stores, which merge if the target is dense. Inlined, it runs out of registers.
+template <class Word, bool kDense = false>
+__attribute__((noinline)) void move_line(char* dst, const char* src, int64_t count, int64_t src_step, int64_t dst_step) {
+  constexpr int kAtOnce = kDense ? 8 : 4;
+  if (kDense) dst_step = sizeof(Word);
+  for (; count >= kAtOnce; count -= kAtOnce) {
+    Word words[kAtOnce];
+    for (Word& word : words) word = load<Word>(src), src += src_step;
+    for (Word word : words) store(dst, word), dst += dst_step;
+  }
+  for (; count; --count, dst += dst_step, src += src_step) store(dst, load<Word>(src));
+}
+
 // Rows of one word. Fixed strides let the compiler vectorise a short fill, a reversal and every other element.
 template <class Word>
 void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim inner) {
-  constexpr int64_t size = sizeof(Word);
-  auto move = [](char* to, const char* from) { store(to, load<Word>(from)); };
-  if (inner.dst == size && inner.extent >= 16) {
-    const int64_t bytes = inner.extent * size;
+  constexpr int64_t size = sizeof(Word), kShortLine = 8, kBlock = 128;
+  const auto move = [](char* to, const char* from) { store(to, load<Word>(from)); };
+  const auto each_line = [&](auto visit) { each_row(dst, src, {1, 0, 0}, outer, visit); };
+  const int64_t bytes = inner.extent * size;
+  if (inner.dst == size && inner.src == 0 && bytes >= kVectorBytes) {
     const bool prefetches = long_runs_need_prefetches();
-    if (inner.src == 0 && bytes >= kLine)
-      return each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { fill(to, load<Word>(from), bytes, prefetches); });
+    if (bytes < 4 * kLine) return each_line([=](char* to, const char* from) { fill_short(to, load<Word>(from), bytes); });
+    return each_line([=](char* to, const char* from) { fill(to, load<Word>(from), bytes, prefetches); });
+  }
+  if (inner.dst == size && inner.extent >= 16) {
     if (inner.src == 0) return each_row(dst, src, outer, {inner.extent, 0, size}, move);
     if (inner.src == -size) return each_row(dst, src, outer, {inner.extent, -size, size}, move);
     if (inner.src == 2 * size) return each_row(dst, src, outer, {inner.extent, 2 * size, size}, move);
+    return each_line([=](char* to, const char* from) { move_line<Word, true>(to, from, inner.extent, inner.src, size); });
   }
+  if (inner.extent >= least(kShortLine, outer.extent))
+    return each_line([=](char* to, const char* from) { move_line<Word>(to, from, inner.extent, inner.src, inner.dst); });
+  // Lines this short are all overhead, so a block of them is taken column by column.
+  for (int64_t first = 0; first < outer.extent; first += kBlock) {
+    const int64_t count = least(kBlock, outer.extent - first);
+    each_row(dst + first * outer.dst, src + first * outer.src, {1, 0, 0}, inner,
+             [=](char* to, const char* from) { move_line<Word>(to, from, count, outer.src, outer.dst); });
+  }
+}
+
+void move_double_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim inner) {
+  auto move = [](char* to, const char* from) { memcpy(to, from, 16); };
+  if (inner.src == 0 && inner.dst == 16) return each_row(dst, src, outer, {inner.extent, 0, 16}, move);
   each_row(dst, src, outer, inner, move);
 }
 
@@ -111,6 +149,7 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
   if (bytes < 4) return move_word_pairs<uint16_t>(dst, src, bytes, outer, inner);
   if (bytes < 8) return move_word_pairs<uint32_t>(dst, src, bytes, outer, inner);
   if (bytes < 16) return move_word_pairs<uint64_t>(dst, src, bytes, outer, inner);
+  if (bytes == 16) return move_double_words(dst, src, outer, inner);
   if (bytes <= 32) return move_word_pairs<Vector<char, 16>>(dst, src, bytes, outer, inner);
   int64_t last = bytes - kVectorBytes;
   each_row(dst, src, outer, inner, [last](char* to, const char* from) {

@@ -3,7 +3,7 @@
 // Both directions transpose into a cached tile and then copy the tile out, so that memory sees long runs on either side.
 #include "braid.h"
 #include "loops.h"
-#include "shuffle.h"
+#include "square.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -19,37 +19,6 @@ constexpr int kFewStrandsTile = 4 << 10;  // small, so that the next tile's read
 
 template <int kValue>
 using Count = std::integral_constant<int, kValue>;
-
-template <class T>
-struct Square {
-  static constexpr int kSide = 16 / sizeof(T);
-  using Row = Vector<T, kSide>;
-
-  template <int kFirst>
-  struct Zip {
-    static constexpr T at(int lane) { return kFirst + lane / 2 + lane % 2 * kSide; }
-  };
-
-  // log2(side) perfect shuffles transpose a square.
-  template <class From, class To>
-  static ALWAYS_INLINE void transpose(From from, To to) {
-    Row rows[kSide], next[kSide];
-#pragma GCC unroll 16
-    for (int r = 0; r < kSide; ++r) rows[r] = load<Row>(from(r));
-#pragma GCC unroll 4
-    for (int pass = 1; pass < kSide; pass *= 2) {
-#pragma GCC unroll 8
-      for (int r = 0; r < kSide / 2; ++r) {
-        next[2 * r] = shuffle<Zip<0>>(rows[r], rows[r + kSide / 2]);
-        next[2 * r + 1] = shuffle<Zip<kSide / 2>>(rows[r], rows[r + kSide / 2]);
-      }
-#pragma GCC unroll 16
-      for (int r = 0; r < kSide; ++r) rows[r] = next[r];
-    }
-#pragma GCC unroll 16
-    for (int r = 0; r < kSide; ++r) store(to(r), rows[r]);
-  }
-};
 
 // With a fixed, small number of strands the compiler finds the shuffles.
 template <class T, int kCount>
@@ -79,7 +48,7 @@ ALWAYS_INLINE bool with_few(int count, Visit visit) {
   auto among = [&](auto... few) { return ((count == few && (visit(few), true)) || ...); };
   if constexpr (kBraids<T, 5>)
     if (among(Count<5>(), Count<7>())) return true;
-  if constexpr (Square<T>::kSide > 8)
+  if constexpr (Square<sizeof(T)>::kSide > 8)
     if (among(Count<8>())) return true;
   return among(Count<2>(), Count<3>(), Count<4>());
 }
@@ -92,13 +61,13 @@ ALWAYS_INLINE void each_square(int64_t extent, Visit visit) {
 
 template <class T>
 void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int64_t length) {
-  constexpr int64_t size = sizeof(T), side = Square<T>::kSide;
+  constexpr int64_t size = sizeof(T), side = Square<sizeof(T)>::kSide;
   if (with_few<T>(count, [&](auto few) { weave_few<T, few>(tile, strands, begin, length); })) return;
   if (count < side || length < side) {
     // A square's rows are then too long, and each is partly overwritten by the next. The last rows go one by one.
     int64_t i = 0;
     for (; count > 1 && i + 2 * side <= length; i += side)
-      Square<T>::transpose([&](int r) { return strands[least(r, count - 1)] + (begin + i) * size; },
+      Square<sizeof(T)>::transpose([&](int r) { return strands[least(r, count - 1)] + (begin + i) * size; },
                            [&](int r) { return tile + (i + r) * count * size; });
     for (int j = 0; j < count; ++j)
       move_rows(tile + (i * count + j) * size, strands[j] + (begin + i) * size, size, {1, 0, 0}, {length - i, size, count * size}, false);
@@ -111,7 +80,7 @@ void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int6
       // The hardware does not follow this many streams.
       if (i * size % kLine == 0)
         for (int r = 0; r < side; ++r) prefetch(from[r], (i + length) * size);
-      Square<T>::transpose([&](int r) { return from[r] + i * size; },
+      Square<sizeof(T)>::transpose([&](int r) { return from[r] + i * size; },
                            [&](int r) { return tile + ((i + r) * count + j) * size; });
     });
   });
@@ -119,14 +88,14 @@ void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int6
 
 template <class T>
 void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int count, int64_t length) {
-  constexpr int64_t size = sizeof(T), side = Square<T>::kSide;
+  constexpr int64_t size = sizeof(T), side = Square<sizeof(T)>::kSide;
   const bool dense = pitch == count * size;
   if (dense && with_few<T>(count, [&](auto few) { unweave_few<T, few>(strands, woven, length); })) return;
   if (count < side || length < side) {
     // A square's rows then reach into the next ones, and its spare columns are dropped.
     int64_t i = 0;
     for (char dropped[16]; dense && count > 1 && i + 2 * side <= length; i += side)
-      Square<T>::transpose([&](int r) { return woven + (i + r) * pitch; },
+      Square<sizeof(T)>::transpose([&](int r) { return woven + (i + r) * pitch; },
                            [&](int r) { return r < count ? strands[r] + i * size : dropped; });
     for (int j = 0; j < count; ++j)
       move_rows(strands[j] + i * size, woven + i * pitch + j * size, size, {1, 0, 0}, {length - i, pitch, size}, false);
@@ -142,7 +111,7 @@ void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int co
     each_square<side>(count, [&](int64_t j) {
       if (j * size % kLine == 0)
         for (int r = 0; r < side; ++r) prefetch(woven, (i + r + kRowsAhead) * pitch + j * size);
-      Square<T>::transpose([&](int r) { return woven + (i + r) * pitch + j * size; },
+      Square<sizeof(T)>::transpose([&](int r) { return woven + (i + r) * pitch + j * size; },
                            [&](int r) { return strands[j + r] + i * size; });
     });
   });
