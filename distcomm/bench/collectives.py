@@ -1,11 +1,10 @@
 """Cases of one fused collective on a list of tensors, cut by numel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate, count
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,18 +13,11 @@ import distcomm as dc
 from distcomm.bench import peers
 from distcomm.bench.case import Array, Call, Case, Contender, Shape, Skip, bus_factor
 from distcomm.bench.job import Job
+from distcomm.bench.layouts import laid_out
 from distcomm.bench.meters import EXTRA_MEMORY, link_traffic
 from distcomm.bench.pattern import Pattern, poison
 
 COLLECTIVES = ("reduce_scatter", "all_gather", "all_reduce")
-
-# Views with the shape of a dense matrix and other strides.
-LAYOUTS: dict[str, Callable[[int, int, np.dtype[Any]], Array]] = {
-    "every other": lambda rows, columns, dtype: np.empty((rows, 2 * columns), dtype)[:, ::2],
-    "half rows": lambda rows, columns, dtype: np.empty((rows, 2 * columns), dtype)[:, :columns],
-    "transposed": lambda rows, columns, dtype: np.empty((columns, rows), dtype).T,
-    "reversed": lambda rows, columns, dtype: np.empty((rows, columns), dtype)[::-1, ::-1],
-}
 
 
 class Exchange:
@@ -157,9 +149,7 @@ def rewritten(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:
 
 def strided(job: Job, collective: str, layout: str, rows: int, columns: int) -> Case:
     exchange = Exchange(job, collective, [(rows * job.size, columns)])
-    dense = exchange.inputs[0].reshape(-1, columns)
-    view = LAYOUTS[layout](len(dense), columns, dense.dtype)
-    view[...] = dense
+    view = laid_out(exchange.inputs[0].reshape(-1, columns), layout)
     return exchange.case(
         Contender("distcomm", _call(job.world, collective, [view], exchange.outputs)),
         Contender("mpi4py per tensor", peers.per_tensor(job, collective, [view], exchange.outputs)),

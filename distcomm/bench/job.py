@@ -17,7 +17,6 @@ import distcomm as dc
 from distcomm.bench.case import Array, Skip
 from distcomm.bench.devices import Cpu, Cuda
 from distcomm.bench.meters import proc_bytes
-from distcomm.bench.pattern import as_bytes
 from distcomm.launcher import load_mpi
 
 
@@ -80,9 +79,10 @@ class Job:
     def process_groups(self) -> dict[str, Any]:
         return {"distcomm": self.dist.group.WORLD, **({"gloo": self.gloo} if self.gloo else {})}
 
-    def as_torch(self, dense: Array) -> Array:
-        """A tensor on the same memory. It goes by way of bytes because NumPy cannot export bfloat16."""
-        return self.torch.from_dlpack(as_bytes(dense)).view(getattr(self.torch, dense.dtype.name)).view(dense.shape)
+    def as_torch(self, x: Array) -> Array:
+        """A tensor on the same memory. It goes by way of integers because NumPy cannot export bfloat16."""
+        exported = x if x.dtype.kind == "c" else x.view(f"i{x.itemsize}")
+        return self.torch.from_dlpack(exported).view(getattr(self.torch, x.dtype.name))
 
     def require_torch(self) -> None:
         if not self.torch:

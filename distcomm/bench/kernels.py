@@ -9,14 +9,16 @@ from typing import Any
 import distcomm as dc
 from distcomm.bench.case import Array, Call, Case, Contender, Shape
 from distcomm.bench.job import Job
+from distcomm.bench.layouts import laid_out
 from distcomm.bench.pattern import Pattern
 from distcomm.bench.peers import carve, copies
 
 
-def tensors(job: Job, shapes: Sequence[Shape], dtype: str = "float32") -> list[Array]:
+def tensors(job: Job, shapes: Sequence[Shape], dtype: str = "float32", layout: str = "dense") -> list[Array]:
     pattern = Pattern.of_rank(0, 1, dtype)
     starts = accumulate(map(math.prod, shapes), initial=0)
-    return [job.device.xp.asarray(pattern.new(shape, start)) for shape, start in zip(shapes, starts, strict=False)]
+    made = (pattern.new(shape, start) for shape, start in zip(shapes, starts, strict=False))
+    return [job.device.xp.asarray(laid_out(x, layout)) for x in made]
 
 
 def equal(job: Job, results: Sequence[Array], expected: Sequence[Array]) -> bool:
@@ -91,8 +93,8 @@ def _torch_splits(kernel: Kernel, torch: Any, source: Array, sizes: list[int], a
     kernel.torch_peer("_foreach_copy_", partial(torch._foreach_copy_, out, source.split(sizes, axis)))
 
 
-def concat(job: Job, count: int, shape: Shape, axis: int, dtype: str) -> Case:
-    xp, xs = job.device.xp, tensors(job, [shape] * count, dtype)
+def concat(job: Job, count: int, shape: Shape, axis: int, dtype: str, layout: str = "dense") -> Case:
+    xp, xs = job.device.xp, tensors(job, [shape] * count, dtype, layout)
     kernel = Kernel(job, xs, [xp.concatenate(xs, axis)])
     [out] = kernel.outputs
     kernel.array_peer("concatenate", partial(xp.concatenate, xs, axis, out))
@@ -102,9 +104,9 @@ def concat(job: Job, count: int, shape: Shape, axis: int, dtype: str) -> Case:
     return kernel.case(lambda: dc.concat(xs, axis=axis, out=out))
 
 
-def split(job: Job, count: int, shape: Shape, axis: int, dtype: str) -> Case:
+def split(job: Job, count: int, shape: Shape, axis: int, dtype: str, layout: str = "dense") -> Case:
     """The inverse of `concat` with the same arguments."""
-    [x] = tensors(job, [(*shape[:axis], count * shape[axis], *shape[axis + 1 :])], dtype)
+    [x] = tensors(job, [(*shape[:axis], count * shape[axis], *shape[axis + 1 :])], dtype, layout)
     views = job.device.xp.split(x, count, axis)
     kernel = Kernel(job, [x], views)
     out = kernel.outputs
@@ -115,8 +117,8 @@ def split(job: Job, count: int, shape: Shape, axis: int, dtype: str) -> Case:
     return kernel.case(lambda: dc.split(x, count, axis=axis, out=out))
 
 
-def stack(job: Job, count: int, shape: Shape, axis: int, dtype: str) -> Case:
-    xp, xs = job.device.xp, tensors(job, [shape] * count, dtype)
+def stack(job: Job, count: int, shape: Shape, axis: int, dtype: str, layout: str = "dense") -> Case:
+    xp, xs = job.device.xp, tensors(job, [shape] * count, dtype, layout)
     kernel = Kernel(job, xs, [xp.stack(xs, axis)])
     [out] = kernel.outputs
     # This is the library's own `stack`, less the views that it would make at each call.
@@ -127,9 +129,9 @@ def stack(job: Job, count: int, shape: Shape, axis: int, dtype: str) -> Case:
     return kernel.case(lambda: dc.stack(xs, axis=axis, out=out))
 
 
-def unstack(job: Job, count: int, shape: Shape, axis: int, dtype: str) -> Case:
+def unstack(job: Job, count: int, shape: Shape, axis: int, dtype: str, layout: str = "dense") -> Case:
     """The inverse of `stack` with the same arguments."""
-    [x] = tensors(job, [(*shape[:axis], count, *shape[axis:])], dtype)
+    [x] = tensors(job, [(*shape[:axis], count, *shape[axis:])], dtype, layout)
     views = list(job.device.xp.moveaxis(x, axis, 0))
     kernel = Kernel(job, [x], views)
     out = kernel.outputs
@@ -155,8 +157,8 @@ def _duplicating(job: Job, x: Array, name: str, function: Callable[[], Array], n
     return kernel
 
 
-def tile(job: Job, shape: Shape, repeats: Shape, dtype: str) -> Case:
-    [x] = tensors(job, [shape], dtype)
+def tile(job: Job, shape: Shape, repeats: Shape, dtype: str, layout: str = "dense") -> Case:
+    [x] = tensors(job, [shape], dtype, layout)
     narrow, wide = _interleave([1] * len(shape), shape), _interleave(repeats, shape)
     kernel = _duplicating(job, x, "tile", partial(job.device.xp.tile, x, repeats), narrow, wide)
     if job.torch:
@@ -165,8 +167,8 @@ def tile(job: Job, shape: Shape, repeats: Shape, dtype: str) -> Case:
     return kernel.case(lambda: dc.tile(x, repeats, out=out))
 
 
-def repeat(job: Job, shape: Shape, count: int, axis: int, dtype: str) -> Case:
-    [x] = tensors(job, [shape], dtype)
+def repeat(job: Job, shape: Shape, count: int, axis: int, dtype: str, layout: str = "dense") -> Case:
+    [x] = tensors(job, [shape], dtype, layout)
     narrow, wide = ((*shape[: axis + 1], length, *shape[axis + 1 :]) for length in (1, count))
     kernel = _duplicating(job, x, "repeat", partial(x.repeat, count, axis), narrow, wide)
     [out] = kernel.outputs

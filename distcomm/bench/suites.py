@@ -1,13 +1,15 @@
 """Every case, by device and suite. Listing them allocates nothing and starts no MPI."""
 
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from distcomm.bench import collectives, kernels, pipelines, sequences
 from distcomm.bench.case import Case, Entry, Shape
-from distcomm.bench.collectives import COLLECTIVES, LAYOUTS
+from distcomm.bench.collectives import COLLECTIVES
 from distcomm.bench.job import Job
+from distcomm.bench.layouts import LAYOUTS
 from distcomm.bench.workloads import WORKLOADS, ddp_buckets, gpt2, resnet50, vectors
 
 REDUCED_DTYPES = (
@@ -116,6 +118,7 @@ def _cliffs() -> Iterator[Entry]:
         yield from _each_collective(f"rewritten {size}", collectives.rewritten, [(length,)])
     for layout in LAYOUTS:
         yield from _each_collective(f"strided {layout}", collectives.strided, layout, 1000, 1000)
+        yield from _each_collective(f"strided small {layout}", collectives.strided, layout, 150, 300)
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):
         yield from _each_collective(f"no out {name}", collectives.allocating, WORKLOADS[name]())
     yield from _each_collective("no out 64MiB", collectives.allocating, [(1 << 24,)])
@@ -182,6 +185,29 @@ def _kernels() -> Iterator[Entry]:
         yield _entry(f"sequence_split {size}", sequences.sequence_split, *row, local=True)
 
 
+def _drawn_kernel(seed: int) -> Entry:
+    """One that writes about 64 KiB to 16 MiB."""
+    draw = random.Random(seed)
+    build = getattr(kernels, draw.choice(["concat", "split", "stack", "unstack", "tile", "repeat"]))
+    dtype, size = draw.choice([("uint8", 1), ("float16", 2), ("float32", 4), ("float64", 8), ("complex128", 16)])
+    layout = draw.choice(["dense", "dense", "dense", "every other", "half rows", "transposed"])
+    count, weights = draw.choice([2, 3, 4, 7, 16, 50]), [draw.uniform(0.1, 1) for _ in range(draw.randint(1, 3))]
+    elements = 2 ** draw.uniform(16, 24) / size / count
+    shape = tuple(max(2, round(elements ** (weight / sum(weights)))) for weight in weights)
+    axis = draw.randrange(len(shape) + (build in (kernels.stack, kernels.unstack)))
+    arguments: tuple[Any, ...] = (count, shape, axis)
+    if build is kernels.tile:
+        arguments = (shape, tuple(count if at == axis else 1 for at in range(len(shape))))
+    elif build is kernels.repeat:
+        arguments = (shape, count, axis)
+    name = _typed(f"{build.__name__} {count} of {_text(shape)} axis {axis} {layout}", dtype)
+    return _entry(name, build, *arguments, dtype, layout, local=True)
+
+
+def _shapes() -> Iterator[Entry]:
+    return map(_drawn_kernel, range(200))
+
+
 def _pipelines() -> Iterator[Entry]:
     return (_entry(name, pipelines.fused, chain) for name, chain in pipelines.CHAINS.items())
 
@@ -221,6 +247,7 @@ SUITES: dict[str, dict[str, Callable[[], Iterator[Entry]]]] = {
         "scaling": _scaling,
         "link": _link,
         "kernels": _kernels,
+        "shapes": _shapes,
         "pipelines": _pipelines,
         "training": _training,
     },

@@ -38,7 +38,7 @@ def heard_by_all(method: Method) -> Method:
 
 
 def plain_collective(method: Method) -> Method:
-    """For a method that only passes its arguments on as one stage. Compiled code does that, unless the call is async."""
+    """For a method that only passes its arguments on as one stage. Compiled code does that, unless it is async."""
     _, inputs, *others = inspect.signature(method).parameters.values()
     declared = {parameter.name: parameter for parameter in (inputs, *others)}
     names = [inputs.name, "out", "async_op", *PARAMETERS.get(method.__name__, ())]

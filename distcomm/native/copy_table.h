@@ -1,4 +1,4 @@
-// The CPU's copy engine: picks a loop for each run, and walks interleaved runs together.
+// The CPU's copy engine: takes a table of runs in order, and walks interleaved ones together.
 #pragma once
 
 #include "run.h"
@@ -49,8 +49,5 @@ class CopyTable {
   size_t band_start_ = 0;
   int64_t bytes_ = 0;
 };
-
-// Copies one strided box, casting or byte-swapping if the elements differ.
-void copy_strided(char* dst, const char* src, Element from, Element to, const Dim* dims, int ndim, bool streaming);
 
 }  // namespace distcomm

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "copy_table.h"
 #include "instruction_set.h"
 #include "processor.h"
+#include "strided_copy.h"
 
 namespace distcomm {
 namespace {
