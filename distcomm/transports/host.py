@@ -113,7 +113,7 @@ class HostTransport:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
             if self.wire.swaps_banks or self.crowded:
                 room = min(room, _TIGHT_SLOT)
-            if room * schedule.width <= self._framing.shift:
+            if room * schedule.width <= self._framing.shift and not self.wire.swaps_banks:  # which refills in place
                 shift = self._framing.shift
         return Slots(room // 256 * 256, shift)
 
