@@ -10,6 +10,7 @@ namespace {
 
 constexpr Dim kOnce{1, 0, 0};
 constexpr int64_t kCachedMatrix = 12 << 20;  // a larger one is transposed through tiles, for the sake of main memory
+constexpr int64_t kNearMatrix = 1 << 20;
 
 void swap_bytes(char* data, int64_t count, Element element) {
   int word = element.complex() ? element.size() / 2 : element.size();
@@ -46,7 +47,9 @@ bool worth_transposing(int size, Dim along, Dim across) {
 
 // The source is dense along `along` and the destination along `across`. The shorter of the two supplies the strands.
 void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool streaming) {
-  const bool cached = !streaming && along.extent * across.extent * size <= kCachedMatrix;
+  // A collective's chunk may be a thin slice of a large matrix, whose rows only the tiles' loops prefetch.
+  const int64_t bytes = along.extent * across.extent * size, span = across.extent * std::abs(across.src);
+  const bool cached = !streaming && bytes <= kCachedMatrix && (size == 8 || span <= std::max(4 * bytes, kNearMatrix));
   if (!is_word(size) || (cached && is_broad(size, along, across))) return loops.transpose(dst, src, size, along, across);
   bool weaving = across.extent <= std::min<int64_t>(along.extent, kMaxStrands);
   int64_t count = weaving ? across.extent : along.extent;
