@@ -121,7 +121,7 @@ bool Wire::agree_flat(uint64_t digest, std::vector<Outgoing>& sends, std::vector
   Incoming awaited = wanted;
   if (!paired()) awaited.data = spare();
   if (agree_with_leaders(digest, rider, awaited) == kRefusal) return false;
-  if (awaited.data != wanted.data) loops.move_bytes(wanted.data, awaited.data, wanted.bytes, false);
+  if (wanted.bytes && !paired()) loops.move_bytes(wanted.data, awaited.data, wanted.bytes, false);
   return true;
 }
 
