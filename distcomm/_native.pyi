@@ -53,14 +53,13 @@ class SumTable:
     def run(self, tensors: Tensors, /) -> None: ...
 
 class Wire:
-    swaps_banks: bool
     finished: int
     waited: float
     running: bool
-    background: bool
     claims: int
     def __init__(self, layout: object, api: object, watch: Callable[[int, float], None], /) -> None: ...
     def agree(self, digest: int, /) -> bool: ...
+    def wait_in_background(self, background: bool, /) -> None: ...
 
 class Exchange:
     def __init__(
@@ -79,6 +78,7 @@ class Shortcut:
     def run(self, wire: Wire | None, tensors: Tensors) -> bool: ...
 
 class Shortcuts:
+    interrupted: Tensors | None
     def __init__(self, wire: Wire | None) -> None: ...
     def put(self, signature: bytes, shortcut: Shortcut | None) -> None: ...
     def replay(self, arguments: object, inputs: object, outputs: object) -> Any:

@@ -99,7 +99,7 @@ class Calls:
     ) -> Tree:
         """Goes on where the shortcuts gave no result, for `collective` and for native/entry.cpp."""
         if isinstance(found, BaseException):
-            raise self.interrupted(stages, found, x, out) from None
+            raise self.interrupted(stages, found, x, out, self.shortcuts.interrupted) from None
         return self.member.now(partial(self.perform, Call(stages, x, out, found, workspace)))
 
     def converted(

@@ -69,11 +69,11 @@ class Member:
         self.check_threads()
 
         def in_background() -> Any:
-            self.wire.background = True
+            self.wire.wait_in_background(True)
             try:
                 return self.now(job)
             finally:
-                self.wire.background = False
+                self.wire.wait_in_background(False)
                 with self._state:
                     self._queued -= 1
                     self.wire.claims -= 1

@@ -15,7 +15,7 @@ enum Side { kInput, kOutput, kFresh, kTwin, kSides };
 struct Workspace {
   Segments rows[kSides];
   std::vector<const char*> sources;
-  std::vector<char*> landings;  // where each numbered receive puts its bytes; null if straight in the output
+  std::vector<char*> landings;  // where each numbered receive puts its bytes; null if they need no more work
   std::vector<Outgoing> held_sends;  // until the header round has succeeded
   std::vector<Incoming> held_receives;
 };
@@ -26,7 +26,7 @@ Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int s
                    std::vector<Batch> batches, uint64_t digest, int64_t touched_bytes)
     : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slots_(slots),
       batches_(std::move(batches)), digest_(digest), touched_bytes_(touched_bytes) {
-  pair_up(steps_);
+  pair_up(steps_, receives_);
   for (const Batch& batch : batches_) {
     rounds_ += batch.rounds;
     for (int64_t length : batch.lengths) long_chunks_ |= length * batch.elements[kInputForm].size() >= kLongChunk;
@@ -118,21 +118,45 @@ class Exchange::Pass {
       const Receive& receive = exchange_.receives_[index];
       Chunk chunk = exchange_.chunk(tick - receive.stage, receive.lane);
       if (!chunk.count) continue;
-      char* lent = receive.only_kept ? lend(chunk.batch->outputs[receive.lane], chunk, receive.form) : nullptr;
-      char* landing = lent ? nullptr : wire_.inbox(tick) + index * exchange_.slots_.bytes;
-      workspace_.landings[receive_number(index, tick)] = landing;
-      const Incoming incoming{lent ? lent : landing, int(chunk.count * chunk.batch->elements[receive.form].size()),
-                              receive.peer, receive_number(index, tick)};
+      const auto& elements = chunk.batch->elements;
+      // A term that is folded where it lands leaves more of the cache to the rest.
+      const bool fits = receive.folded_into_output && !large_ && elements[receive.form] == elements[kResultForm];
+      char* lent = receive.only_kept || fits ? lend(chunk.batch->outputs[receive.lane], chunk, receive.form) : nullptr;
+      char* landing = lent ? lent : wire_.inbox(tick) + index * exchange_.slots_.bytes;
+      workspace_.landings[receive_number(index, tick)] = lent && receive.only_kept ? nullptr : landing;
+      const Incoming incoming{landing, int(chunk.count * elements[receive.form].size()), receive.peer,
+                              receive_number(index, tick)};
       holding_ ? workspace_.held_receives.push_back(incoming) : wire_.receive(incoming);
     }
   }
 
   bool agree_and_send() {
-    if (!wire_.agree_flat(exchange_.digest_, workspace_.held_sends, workspace_.held_receives)) return false;
+    if (!wire_.leaders().agree(exchange_.digest_, workspace_.held_sends, workspace_.held_receives)) return false;
     holding_ = false;
     for (Incoming chunk : workspace_.held_receives) wire_.receive(chunk);
+    if (begun_.step) finish_packing();
     for (Outgoing chunk : workspace_.held_sends) send(chunk, 0);
     return true;
+  }
+
+  // A scattered input that is also kept is best packed into the output, which must wait for the agreement. So only
+  // what rides with the header goes through the slot. Gives that much of the chunk, or else all of it.
+  Chunk begin_packing(const Step& step, Chunk chunk) {
+    const int size = chunk.batch->elements[step.writes].size();
+    const int64_t head = wire_.leaders().rider_length(chunk.count * size) / size;
+    if (head == chunk.count || large_ || !lend(chunk.batch->outputs[step.lane], chunk, step.writes)) return chunk;
+    begun_ = {&step, head};
+    return {chunk.batch, chunk.begin, head};
+  }
+
+  void finish_packing() {
+    const auto [step, head] = begun_;
+    const Chunk chunk = exchange_.chunk(0, step->lane);
+    char *slot = slot_of(wire_.mate(), step->slot, 0), *kept = whole(chunk.batch->outputs[step->lane], chunk, step->writes);
+    loops.move_bytes(kept, slot, head * chunk.batch->elements[step->writes].size(), false);
+    workspace_.sources.assign(1, nullptr);
+    compute(*step, 0, {chunk.batch, head, chunk.count - head}, 0, nullptr, true);
+    for (Outgoing& held : workspace_.held_sends) held.data = kept + (held.data - slot);  // no other step sends so early
   }
 
   void send(Outgoing chunk, int64_t tick) {
@@ -146,8 +170,8 @@ class Exchange::Pass {
       if (step.sends() == (role == kSending)) take(step, tick, role == kSending ? refilled_ : 0);
   }
 
-  // The sender does its twin's work, and so reads the input once. Not in the first round, which may yet be refused.
-  bool joined(const Step& step, int64_t tick) const { return step.twinned && tick > step.stage && !in_place_; }
+  // The sender does its twin's work, and so reads the input once. Not in a round that may yet be refused.
+  bool joined(const Step& step, int64_t tick) const { return step.twinned && (tick > step.stage || begun_.step) && !in_place_; }
 
   // The first `done` elements of the chunk are left out.
   void take(const Step& step, int64_t tick, int64_t done) {
@@ -179,7 +203,7 @@ class Exchange::Pass {
     // What is kept anyway is sent from there, unless that is past the cache.
     char* kept = slot && keep && !lent && !step.shared && !large_
                      ? lend(chunk.batch->outputs[step.lane], chunk, step.writes) : nullptr;
-    if (!lent) compute(step, tick, chunk, input, kept ? nullptr : slot, keep);
+    if (!lent) compute(step, tick, holding_ && step.twinned ? begin_packing(step, chunk) : chunk, input, kept ? nullptr : slot, keep);
     for (int peer : step.remote) send({lent ? lent : kept ? kept : slot, int(chunk.count * size), peer}, tick);
     if (lent && keep) compute(step, tick, chunk, input, nullptr, keep);
   }
@@ -228,6 +252,10 @@ class Exchange::Pass {
   const uint64_t first_tick_;
   const int64_t ticks_;
   bool holding_ = false;
+  struct {
+    const Step* step = nullptr;
+    int64_t elements = 0;
+  } begun_;  // by `begin_packing`
   int64_t refilled_ = 0;  // elements that the sending step need no longer handle in this tick
 };
 

@@ -29,8 +29,8 @@ class HeaderTags {
     return {};
   }
 
+  // One whose tag was the plain one.
   void learn(uint64_t digest) {
-    if (numbers_.count(digest)) return;
     if (numbers_.size() == kDigests) numbers_.clear();
     numbers_.emplace(digest, numbers_.size() + 1);
   }

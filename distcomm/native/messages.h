@@ -20,6 +20,17 @@ struct MpiFailure : std::runtime_error {
   explicit MpiFailure(int code) : std::runtime_error(std::to_string(code)) {}
 };
 
+struct Outgoing {
+  const char* data;
+  int bytes, peer;
+};
+
+struct Incoming {
+  char* data;
+  int bytes, peer;
+  size_t number;  // the caller's choice; it is free again once awaited
+};
+
 // The messages that carry one chunk.
 struct Parcel {
   union Request {
@@ -32,12 +43,11 @@ struct Parcel {
 
 class Messages {
  public:
-  static constexpr int kPacket = 63 << 10;  // fits one of TCP's largest packets, and Open MPI's eager limit
-  static constexpr int kCrumb = 256;        // so few bytes join the message before them
+  static constexpr int kCrumb = 256;  // so few bytes join the message before them
 
   Messages(const MpiApi& api, int whole_bytes) : api_(api), whole_bytes_(whole_bytes) {}
 
-  int first_length(int bytes) const { return bytes > kPacket + kCrumb && bytes < whole_bytes_ ? kPacket : bytes; }
+  bool cuts_chunks() const { return whole_bytes_ > 0; }
 
   // A synchronous send waits for its receive. So a `paced` sender cannot run ahead, and a long message needs no
   // buffers, where UCX would copy megabytes through its own.
@@ -81,11 +91,14 @@ class Messages {
   }
 
  private:
+  static constexpr int kPacket = 63 << 10;  // fits one of TCP's largest packets, and Open MPI's eager limit
   static constexpr int kWorthAHandshake = 256 << 10;  // bytes
 
   struct Status {
     int64_t room[16];  // more than any MPI's
   };
+
+  int first_length(int bytes) const { return bytes > kPacket + kCrumb && bytes < whole_bytes_ ? kPacket : bytes; }
 
   template <class... Arguments>
   static int call(uintptr_t function, Arguments... arguments) {

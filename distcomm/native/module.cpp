@@ -144,7 +144,8 @@ NB_MODULE(_native, m) {
             {field<int>(layout, "rank"), field<int>(layout, "mate"), field<int>(layout, "mates"),
              field<std::vector<int>>(layout, "leaders"), field<int>(layout, "island"), field<uintptr_t>(layout, "shared"),
              field<uintptr_t>(layout, "inbox"), field<int64_t>(layout, "bank_bytes"), field<int>(layout, "whole_bytes"),
-             field<int>(layout, "rider_bytes"), field<bool>(layout, "flat"), field<bool>(layout, "crowded")},
+             field<int>(layout, "rider_bytes"), field<bool>(layout, "flat"), field<bool>(layout, "crowded"),
+             field<bool>(layout, "swaps_banks")},
             {address("isend"), address("issend"), address("irecv"), address("test"), address("iprobe"),
              address("cancel"), address("request_free"), address("comm"), address("byte"),
              field<int>(api, "any_tag"), field<bool>(api, "pointer_handles")},
@@ -154,11 +155,10 @@ NB_MODULE(_native, m) {
             });
       })
       .def("agree", agree)
-      .def_prop_ro("swaps_banks", &Wire::swaps_banks)
       .def_rw("finished", &Wire::finished)
-      .def_ro("waited", &Wire::waited)
+      .def_prop_ro("waited", [](Wire& self) { return self.waiter().waited; })
       .def_ro("running", &Wire::running)
-      .def_rw("background", &Wire::background)
+      .def("wait_in_background", [](Wire& self, bool background) { self.waiter().background = background; })
       .def_rw("claims", &Wire::claims);
 
   nb::class_<Exchange>(m, "Exchange")
@@ -179,5 +179,6 @@ NB_MODULE(_native, m) {
   nb::class_<Shortcuts>(m, "Shortcuts")
       .def(nb::init<Wire*>(), "wire"_a.none(), nb::keep_alive<1, 2>())
       .def("put", &Shortcuts::put, "signature"_a, "shortcut"_a.none())
-      .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none());
+      .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none())
+      .def_ro("interrupted", &Shortcuts::interrupted);
 }

@@ -69,14 +69,8 @@ nb::object Shortcut::call(Wire* wire, Tensors& tensors, nb::handle out) const {
     return PyErr_Clear(), result;
   }
   if (allocates) tensors.append(result);
-  bool ran;
-  try {
-    ran = (allocates || check->suspects(tensors).empty()) && run(wire, tensors);
-  } catch (...) {
-    if (allocates && wire && !wire->one_island()) result.release();  // for good: an abandoned message may yet land in it
-    throw;
-  }
-  if (ran) return finish.is_none() ? result : finish(std::move(tensors), result);
+  if ((allocates || check->suspects(tensors).empty()) && run(wire, tensors))
+    return finish.is_none() ? result : finish(std::move(tensors), result);
   if (allocates) tensors.drop_outputs();
   return {};
 }
@@ -92,7 +86,12 @@ nb::object Shortcuts::replay(nb::handle arguments, nb::handle inputs, nb::handle
   Tensors tensors(arguments, inputs, outputs);
   if (const auto found = by_signature_.find(tensors.signature); found != by_signature_.end()) {
     const nb::object held = found->second;
-    if (nb::object result = nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs)) return result;
+    try {
+      if (nb::object result = nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs)) return result;
+    } catch (...) {
+      if (wire_) interrupted = nb::cast(std::move(tensors));
+      throw;
+    }
   }
   return nb::cast(std::move(tensors));
 }

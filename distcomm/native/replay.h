@@ -34,6 +34,9 @@ class Shortcuts {
   void put(nb::bytes signature, nb::object shortcut);  // None removes it
   nb::object replay(nb::handle arguments, nb::handle inputs, nb::handle outputs) const;
 
+  // The tensors of a collective that stopped half-way. An abandoned message may yet land in a result that it allocated.
+  mutable nb::object interrupted = nb::none();
+
  private:
   struct FirstWord {
     size_t operator()(Hash hash) const { return hash.a; }

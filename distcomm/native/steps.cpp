@@ -21,6 +21,15 @@ void find_packed(std::vector<Step>& steps) {
           reader.packed = sender.slot;
 }
 
+// Only one term of a fold can wait in the place of its result.
+void find_folded(const std::vector<Step>& steps, std::vector<Receive>& receives) {
+  for (const Step& step : steps) {
+    const auto term = std::find_if(step.sources.begin(), step.sources.end(), [](Source each) { return each.mate == kFromInbox; });
+    if (step.keep && step.writes == kResultForm && step.sources.size() > 1 && term != step.sources.end())
+      receives[term->slot].folded_into_output = true;
+  }
+}
+
 // A far mate's slot comes from main memory, and so is best fetched while this rank streams into its own.
 void assign_fetches(std::vector<Step>& steps) {
   auto packer = steps.begin();
@@ -45,9 +54,10 @@ void assign_refill(std::vector<Step>& steps) {
 
 }  // namespace
 
-void pair_up(std::vector<Step>& steps) {
+void pair_up(std::vector<Step>& steps, std::vector<Receive>& receives) {
   find_twins(steps);
   find_packed(steps);
+  find_folded(steps, receives);
   assign_fetches(steps);
   assign_refill(steps);
 }

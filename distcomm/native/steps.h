@@ -37,9 +37,10 @@ struct Step {
 struct Receive {
   int stage, lane, peer, form;  // the stage is the sender's
   bool only_kept;
+  bool folded_into_output = false;  // set by `pair_up`: it is one term of a result that this rank keeps
 };
 
 // Finds the steps that can do another's work, or fetch its data, in their own loop.
-void pair_up(std::vector<Step>& steps);
+void pair_up(std::vector<Step>& steps, std::vector<Receive>& receives);
 
 }  // namespace distcomm

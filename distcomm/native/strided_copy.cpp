@@ -12,6 +12,10 @@ constexpr Dim kOnce{1, 0, 0};
 constexpr int64_t kCachedMatrix = 12 << 20;  // a larger one is transposed through tiles, for the sake of main memory
 constexpr int64_t kNearMatrix = 1 << 20;
 
+void drop_axis(const Dim* dims, int ndim, int axis, Dim* others) {
+  std::copy(dims + axis + 1, dims + ndim, std::copy(dims, dims + axis, others));
+}
+
 void swap_bytes(char* data, int64_t count, Element element) {
   int word = element.complex() ? element.size() / 2 : element.size();
   for (char *at = data, *end = data + count * element.size(); at < end; at += word) std::reverse(at, at + word);
@@ -68,7 +72,7 @@ void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool
 void copy_along(char* dst, const char* src, int64_t row, const Dim* dims, int ndim, int axis) {
   constexpr int64_t kBlock = 128;
   Dim others[kMaxDims], along = dims[axis];
-  std::copy(dims + axis + 1, dims + ndim - 1, std::copy(dims, dims + axis, others));
+  drop_axis(dims, ndim - 1, axis, others);
   for_each_index(others, axis, [&](int64_t from, int64_t to) {
     for (int64_t at = 0; at < along.extent; at += kBlock) {
       const Dim block{std::min(kBlock, along.extent - at), along.src, along.dst};
@@ -88,7 +92,7 @@ bool worth_gathering_once(int64_t row, Dim copies, Dim inner) {
 // A scattered source that `axis` repeats: the other copies are made from the first, whose rows are longer.
 void gather_once(char* dst, const char* src, Element element, int64_t row, const Dim* dims, int ndim, int axis, bool streaming) {
   Dim some[kMaxDims];
-  std::copy(dims + axis + 1, dims + ndim, std::copy(dims, dims + axis, some));
+  drop_axis(dims, ndim, axis, some);
   copy_simple(dst, src, element, element, row, some, ndim - 1, false);
   std::transform(dims, dims + ndim, some, [](Dim dim) { return Dim{dim.extent, dim.dst, dim.dst}; });
   some[axis] = {dims[axis].extent - 1, 0, dims[axis].dst};
@@ -136,7 +140,7 @@ void copy_simple(char* dst, const char* src, Element from, Element to, int64_t r
     for (int axis = 0; axis < ndim - 1; ++axis) {
       if (dims[axis].src != row || !worth_transposing(row, dims[axis], inner)) continue;
       Dim others[kMaxDims];
-      std::copy(dims + axis + 1, dims + ndim - 1, std::copy(dims, dims + axis, others));
+      drop_axis(dims, ndim - 1, axis, others);
       return for_each_index(others, ndim - 2,
                             [&](int64_t s, int64_t d) { transpose(dst + d, src + s, row, dims[axis], inner, streaming); });
     }

@@ -10,13 +10,10 @@
 
 #include <atomic>
 #include <deque>
-#include <functional>
 #include <vector>
 
-#include "bell.h"
 #include "cache_distance.h"
-#include "header_tags.h"
-#include "messages.h"
+#include "leaders.h"
 #include "processor.h"
 
 namespace distcomm {
@@ -27,9 +24,6 @@ constexpr int kBanks = 3;
 constexpr int64_t kFirstBank = 6 << 10, kBesideBanks = 8 << 10;
 constexpr int kDataTag = HeaderTags::kCount;  // the last of the wire's tags
 
-// A digest that no plan has: a rank posts it when it cannot go ahead.
-constexpr uint64_t kRefusal = 0;
-
 struct WireLayout {
   int rank, mate, mates;     // the rank in the group; its index in its island; that island's size
   std::vector<int> leaders;  // the first rank of every island
@@ -38,33 +32,22 @@ struct WireLayout {
   uintptr_t inbox;           // two private banks for what MPI receives
   int64_t bank_bytes;
   int whole_bytes;  // a shorter chunk is cut into messages that each fit a packet
-  int rider_bytes;  // the most of a chunk that serves as a header, where it must be copied
+  int rider_bytes;  // as in LeadersLayout
   bool flat;        // all ranks are mates, or none are
   bool crowded;     // more ranks than cores
-};
-
-struct Outgoing {
-  const char* data;
-  int bytes, peer;
-};
-
-struct Incoming {
-  char* data;
-  int bytes, peer;
-  size_t number;  // the caller's choice; it is free again once awaited
+  bool swaps_banks;
 };
 
 class Wire {
  public:
-  // `watch(wait number, seconds)` is called now and then during a long wait, and throws to end it.
-  using Watch = std::function<void(uint64_t, double)>;
-  Wire(WireLayout layout, const MpiApi& api, Watch watch);
+  Wire(WireLayout layout, const MpiApi& api, Waiter::Watch watch);
+  Wire(const Wire&) = delete;  // its members refer to each other
 
   // The header round: whether every rank of the group posted this digest.
   bool agree(uint64_t digest);
-  // The same where no rank has a mate. The start of one chunk each way may serve as the header, and is then cut off.
-  bool agree_flat(uint64_t digest, std::vector<Outgoing>& sends, std::vector<Incoming>& receives);
-  bool one_island() const { return layout_.leaders.size() == 1; }
+  Leaders& leaders() { return leaders_; }  // which are all ranks, if none has a mate
+  Waiter& waiter() { return waiter_; }
+  bool one_island() const { return leaders_.count() == 1; }
   bool flat() const { return layout_.flat; }
   int mate() const { return layout_.mate; }
   bool alone() const { return layout_.mates == 1; }
@@ -83,9 +66,9 @@ class Wire {
   bool slots_are_quick_to_claim() const { return layout_.mates <= 2 || !is_amd(); }
 
   uint64_t tick() const { return tick_; }
-  bool swaps_banks() const { return swaps_banks_; }
+  bool swaps_banks() const { return layout_.swaps_banks; }
   char* bank(int mate, uint64_t tick) const {
-    if (swaps_banks_) return region((mate + tick) % 2) + kFirstBank;
+    if (swaps_banks()) return region((mate + tick) % 2) + kFirstBank;
     return region(mate) + kFirstBank + tick % kBanks * layout_.bank_bytes;
   }
   char* inbox(uint64_t tick) const { return (char*)layout_.inbox + tick % 2 * layout_.bank_bytes; }
@@ -96,11 +79,9 @@ class Wire {
   void await_receive(size_t number);
   void abandon_messages();
 
-  double waited = 0;        // seconds, in all
-  bool background = false;  // waits leave the core to the thread that computes
-  bool running = false;     // a thread is inside a call; guarded by the GIL
-  int64_t finished = 0;     // calls; guarded by the GIL
-  int claims = 0;           // reasons for which calls must take the way through Python; guarded by the GIL
+  bool running = false;  // a thread is inside a call; guarded by the GIL
+  int64_t finished = 0;  // calls; guarded by the GIL
+  int claims = 0;        // reasons for which calls must take the way through Python; guarded by the GIL
 
  private:
   struct Control {
@@ -121,28 +102,16 @@ class Wire {
   uint64_t posted(int mate) const { return control(mate).digests[(tick_ - 1) % 2].load(std::memory_order_relaxed); }
   Bell* bell() const { return layout_.crowded && !alone() ? &control(0).bell : nullptr; }
   int first_behind(int mate) const;
-  bool paired() const { return layout_.leaders.size() == 2; }
-  int leader(int distance) const;
-  char* spare() const { return inbox(1); }  // during a header round
-  template <class Chunk>
-  Chunk cut_rider(std::vector<Chunk>& chunks, int peer) const;
-  uint64_t agree_with_leaders(uint64_t digest, Outgoing rider, Incoming awaited);
-  bool await_header(int peer);
-  Parcel& next_send();
   void await_oldest_send();
-  template <class Ready>
-  void wait(Ready ready, int spins, Bell* bell = nullptr);
 
   WireLayout layout_;
-  bool swaps_banks_;
   Messages messages_;
-  Watch watch_;
+  Waiter waiter_;
+  Leaders leaders_;
   CacheDistance distance_;
-  uint64_t tick_ = 0, waits_ = 0;
+  uint64_t tick_ = 0;
   std::deque<Send> sends_;
-  std::vector<Parcel> receives_{1};
-  HeaderTags tags_;
-  uint64_t told_ = kRefusal, heard_ = kRefusal;  // the content of headers that carry no chunk
+  std::vector<Parcel> receives_;
 };
 
 }  // namespace distcomm

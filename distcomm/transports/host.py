@@ -23,8 +23,8 @@ class Framing(NamedTuple):
 
     chunk: int  # the longest between islands
     whole: int  # a shorter chunk is cut into messages that each fit a packet
-    rider: int  # the most of the first chunk that serves as a header among three or more ranks, which copy it
-    shift: int = 0  # as in Slots
+    rider: int  # the most of the first chunk that serves as a header, where it must be copied
+    shift: int = 0  # as in Slots. A pair whose slots do not move swaps them instead
 
 
 _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
@@ -32,7 +32,8 @@ _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
 _OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 1 << 20, 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
 _WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
-# AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds.
+# AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds. Between their
+# chiplets, slots travel past the cache, so a swap would have no lines to keep.
 _ON_ONE_AMD_HOST = _WITHOUT_COPIES._replace(shift=_CACHED_TICK)
 
 
@@ -58,6 +59,7 @@ class WireLayout(NamedTuple):
     rider_bytes: int
     flat: bool
     crowded: bool
+    swaps_banks: bool
 
 
 def describe_machine() -> dict[str, bool]:
@@ -92,12 +94,13 @@ class HostTransport:
         island = topology.island_of[channel.rank]
         mates, bank = topology.islands[island], bank_bytes(topology)
         self.mates = len(mates)
+        self._swaps_banks = self.mates == topology.size == 2 and not framing.shift
         self._memory = (shared, shm.private(2 * bank))
         leaders = [members[0] for members in topology.islands]
         shared_at, inbox_at = map(shm.address_of, self._memory)
         layout = WireLayout(
             *(channel.rank, mates.index(channel.rank), len(mates), leaders, island, shared_at, inbox_at),
-            *(bank, framing.whole, framing.rider, topology.flat, crowded),
+            *(bank, framing.whole, framing.rider, topology.flat, crowded, self._swaps_banks),
         )
         self.wire = _native.Wire(layout, channel.api(), channel.watch)
 
@@ -111,9 +114,9 @@ class HostTransport:
             room = min(room, self._framing.chunk)
         else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
-            if self.wire.swaps_banks or self.crowded:
+            if self._swaps_banks or self.crowded:
                 room = min(room, _TIGHT_SLOT)
-            if room * schedule.width <= self._framing.shift and not self.wire.swaps_banks:  # which refills in place
+            if room * schedule.width <= self._framing.shift:
                 shift = self._framing.shift
         return Slots(room // 256 * 256, shift)
 

@@ -16,7 +16,7 @@ from distcomm.launcher import load_mpi
 # Lower tags are the compiled wire's, for headers and chunks.
 NOTE_TAG, GPU_TAG, FIRST_USER_TAG = range(_native.WIRE_TAGS, _native.WIRE_TAGS + 3)
 
-_SLEEP_AFTER, _DOZE_AFTER, _WATCH_EVERY = 5e-3, 0.2, 10e-3  # seconds, as in native/wire.cpp
+_SLEEP_AFTER, _DOZE_AFTER, _WATCH_EVERY = 5e-3, 0.2, 10e-3  # seconds, as in native/waiter.h
 
 Watch = Callable[[int, float], None]  # gets a wait's number and its length so far; raises to end it
 _wait_numbers = itertools.count(-1, -1)  # the compiled wire's are positive

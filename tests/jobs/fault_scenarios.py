@@ -1,11 +1,13 @@
 """Programs that go wrong, for test_faults.py: `fault_scenarios.py NAME [ARGUMENT ...]`. Rank 1 is the one at fault."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +88,17 @@ def in_mid_call(world, fault, handled=""):
 def handled(world, fault, call):
     group = dc.init(timeout=2) if fault == "sleep" else world
     commit(fault) if world.rank == 1 else report(group, lambda: wait_in(group, call))
+
+
+def gives_up_on_a_new_result(world):
+    group, x = dc.init(timeout=1), np.ones(1_000_000, "uint8")
+    group.all_gather(x)
+    if world.rank == 1:
+        commit("sleep")
+    tracemalloc.start()
+    report(group, lambda: group.all_gather(x))
+    gc.collect()
+    say(f"{tracemalloc.get_traced_memory()[0] // x.nbytes} MB held")
 
 
 def closed_in_mid_call(world):

@@ -121,6 +121,12 @@ def test_a_rank_stalls_in_mid_call(tmp_path, transport):
     assert code != 0 and "first: CollectiveTimeout missing=[1]" in output, output
 
 
+def test_an_unfinished_result_is_not_freed(tmp_path):
+    """A message that was given up on may still land in it."""
+    _, output = outcome(tmp_path, "gives_up_on_a_new_result", transport="mpi")
+    assert "first: CollectiveTimeout" in output and "2 MB held" in output, output
+
+
 def test_a_rank_never_joins_a_new_group(tmp_path):
     code, output = outcome(tmp_path, "never_joins")
     assert code != 0 and "CollectiveTimeout" in output, output

@@ -178,12 +178,12 @@ def test_ranks_disagree_on_the_call(world, last):
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast"])
-@pytest.mark.parametrize("length", [3, 100_003])
-def test_both_sides_of_a_mismatch_were_agreed_before(world, host, last, name, length):
+@pytest.mark.parametrize(("length", "step"), [(3, 1), (100_003, 1), (100_003, 2)])
+def test_both_sides_of_a_mismatch_were_agreed_before(world, host, last, name, length, step):
     """Each rank has a cached plan for what it passes, so its first chunk sets out with the header."""
     method, calls = getattr(world, name), []
     for dtype in ("int16", "float64"):
-        xs = [values((length,), dtype, rank) for rank in range(world.size)]
+        xs = [values((length,), dtype, rank)[::step] for rank in range(world.size)]
         expected = getattr(model_of(world), name)(xs)
         calls.append((xs[world.rank], expected))
         method(xs[world.rank], out=host.poisoned(expected))

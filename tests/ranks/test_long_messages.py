@@ -163,6 +163,17 @@ def test_lengths_around_the_ends_of_messages(world, monkeypatch, amd_ranks):
             assert_same(group.broadcast(xs[world.rank][:length]), xs[0][:length])
 
 
+@pytest.mark.parametrize("name", ["all_gather", "broadcast", "all_reduce", "reduce_scatter"])
+@pytest.mark.parametrize("dtype", ["uint8", "float64"])
+def test_strided_inputs_around_the_end_of_the_header(world, host, name, dtype):
+    """Between hosts, a repeated call packs its first 63 KiB before the ranks agree, and the rest after."""
+    for nbytes in (63 << 10, (63 << 10) + 256, (63 << 10) + 264, 200_000, 700_000):
+        xs = [values((nbytes // np.dtype(dtype).itemsize, 2), dtype, rank)[:, 1] for rank in range(world.size)]
+        expected = getattr(model_of(world), name)(xs)
+        for _ in range(2):
+            assert_same(getattr(world, name)(xs[world.rank], out=host.poisoned(expected)), expected)
+
+
 def test_thousands_of_small_tensors(world, device_kind):
     """Their description alone spans several chunks."""
     xs = [values((3000, 7), seed=rank) for rank in range(world.size)]
