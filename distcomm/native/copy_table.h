@@ -42,6 +42,7 @@ class CopyTable {
   void copy_band(const Box* band, Addresses addresses, char* wire) const;
   bool copy_band_by_rows(const Box* band, Addresses addresses, char* wire, bool streaming) const;
   bool weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
+  bool pack_and_weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
 
   std::vector<Box> boxes_;
   std::vector<Dim> dims_;

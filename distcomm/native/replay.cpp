@@ -7,7 +7,7 @@
 namespace distcomm {
 namespace {
 
-constexpr int64_t kWorthReleasingGil = 64 << 10;
+constexpr int64_t kWorthReleasingGil = 256 << 10;
 
 // Runs `body` as the one thread inside the wire, without the GIL.
 template <class Body>

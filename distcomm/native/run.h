@@ -15,6 +15,12 @@ using Addresses = char* const*;
 // A negative slot is not in memory: it stands for whichever chunk is being packed or unpacked.
 inline bool on_wire(int slot) { return slot < 0; }
 
+// Null for an output that is skipped.
+inline char* locate(Addresses addresses, char* wire, int slot, int64_t offset) {
+  char* base = on_wire(slot) ? wire : addresses[slot];
+  return base ? base + offset : nullptr;
+}
+
 // No tensor has more axes than this once axes of extent 1 are dropped, since its size fits 63 bits.
 constexpr int kMaxDims = 64;
 
@@ -25,6 +31,13 @@ struct Run {
   std::vector<Dim> dims;  // outermost first
   std::vector<Piece> pieces;
 };
+
+inline bool is_word(int64_t bytes) { return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8 || bytes == 16; }
+
+// `others` may be `dims`.
+inline void drop_axis(const Dim* dims, int ndim, int axis, Dim* others) {
+  for (int at = 0; at < ndim - 1; ++at) others[at] = dims[at + (at >= axis)];
+}
 
 // Calls visit(src offset, dst offset) at every index of the given axes, in row-major order.
 template <class Visit>

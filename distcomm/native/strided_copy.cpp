@@ -2,19 +2,19 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "instruction_set.h"
+#include "processor.h"
+#include "transposition.h"
 
 namespace distcomm {
 namespace {
 
 constexpr Dim kOnce{1, 0, 0};
-constexpr int64_t kCachedMatrix = 12 << 20;  // a larger one is transposed through tiles, for the sake of main memory
-constexpr int64_t kNearMatrix = 1 << 20;
-
-void drop_axis(const Dim* dims, int ndim, int axis, Dim* others) {
-  std::copy(dims + axis + 1, dims + ndim, std::copy(dims, dims + axis, others));
-}
+// What a copy may touch for memcpy to beat the loops: with long rows, and with shorter ones.
+constexpr int64_t kCachedCopy = 6 << 20, kMemcpyRow = 8 << 10;
+constexpr int64_t kNearCopy = 1 << 20, kNearRepeats = 3 << 20, kMemcpyNearRow = 512;
 
 void swap_bytes(char* data, int64_t count, Element element) {
   int word = element.complex() ? element.size() / 2 : element.size();
@@ -39,35 +39,6 @@ void convert_line(char* dst, const char* src, Element from, Element to, Dim line
   }
 }
 
-bool is_broad(int size, Dim along, Dim across) {
-  return along.extent * size >= kLeastAlong && across.extent * size >= kLeastAcross;
-}
-
-// A narrow matrix goes through a tile, which has to be set up.
-bool worth_transposing(int size, Dim along, Dim across) {
-  const bool dense = along.dst == across.extent * size && across.extent <= along.extent;
-  return along.extent * across.extent >= (is_broad(size, along, across) || dense ? 64 : 512);
-}
-
-// The source is dense along `along` and the destination along `across`. The shorter of the two supplies the strands.
-void transpose(char* dst, const char* src, int size, Dim along, Dim across, bool streaming) {
-  // A collective's chunk may be a thin slice of a large matrix, whose rows only the tiles' loops prefetch.
-  const int64_t bytes = along.extent * across.extent * size, span = across.extent * std::abs(across.src);
-  const bool cached = !streaming && bytes <= kCachedMatrix && (size == 8 || span <= std::max(4 * bytes, kNearMatrix));
-  if (!is_word(size) || (cached && is_broad(size, along, across))) return loops.transpose(dst, src, size, along, across);
-  bool weaving = across.extent <= std::min<int64_t>(along.extent, kMaxStrands);
-  int64_t count = weaving ? across.extent : along.extent;
-  char *strands[kMaxStrands], *source = const_cast<char*>(src);
-  for (int64_t first = 0; first < count; first += kMaxStrands) {
-    int some = std::min<int64_t>(kMaxStrands, count - first);
-    for (int j = 0; j < some; ++j) strands[j] = weaving ? source + (first + j) * across.src : dst + (first + j) * along.dst;
-    if (weaving)
-      loops.weave(dst + first * size, along.dst, strands, some, along.extent, size, streaming);
-    else
-      loops.unweave(source + first * size, across.src, strands, some, across.extent, size, streaming);
-  }
-}
-
 // For innermost axes too short to be worth a loop: a block of `axis` takes the place of the second.
 void copy_along(char* dst, const char* src, int64_t row, const Dim* dims, int ndim, int axis) {
   constexpr int64_t kBlock = 128;
@@ -83,10 +54,13 @@ void copy_along(char* dst, const char* src, int64_t row, const Dim* dims, int nd
   });
 }
 
-// The other copies must have rows worth a loop. Words of 8 and 16 bytes are gathered almost as fast as they are copied.
-bool worth_gathering_once(int64_t row, Dim copies, Dim inner) {
-  if (row > 16 || copies.src || !inner.src || inner.dst != row) return false;
-  return inner.extent * row >= 32 && std::abs(copies.dst) >= 128 && 4 * (copies.extent - 1) >= row;
+// The other copies must have rows worth a loop.
+bool worth_gathering_once(int64_t row, const Dim* dims, int ndim, int axis) {
+  const Dim copies = dims[axis];
+  if (row > 16 || copies.src || !dims[ndim - 1].src) return false;
+  int64_t rows = 1;  // that lie end to end in a copy
+  for (int at = ndim - 1; at > axis && dims[at].dst == rows * row; --at) rows *= dims[at].extent;
+  return rows >= 4 && rows * (copies.extent - 1) >= 10;
 }
 
 // A scattered source that `axis` repeats: the other copies are made from the first, whose rows are longer.
@@ -97,7 +71,12 @@ void gather_once(char* dst, const char* src, Element element, int64_t row, const
   std::transform(dims, dims + ndim, some, [](Dim dim) { return Dim{dim.extent, dim.dst, dim.dst}; });
   some[axis] = {dims[axis].extent - 1, 0, dims[axis].dst};
   some[ndim - 1] = {dims[ndim - 1].extent * row / element.size(), element.size(), element.size()};
-  copy_strided(dst + dims[axis].dst, dst, element, element, some, ndim, streaming);
+  int64_t touched = element.size();
+  for (int at = 0; at < ndim; ++at) touched *= some[at].extent;
+  Dim simple[kMaxDims];
+  ndim = simplify(some, ndim, element, element, simple, row);
+  if (!streaming && suits_memcpy(row, simple, ndim, touched)) return copy_by_memcpy(dst + dims[axis].dst, dst, row, simple, ndim);
+  copy_simple(dst + dims[axis].dst, dst, element, element, row, simple, ndim, streaming);
 }
 
 }  // namespace
@@ -134,16 +113,8 @@ void copy_simple(char* dst, const char* src, Element from, Element to, int64_t r
   }
   Dim inner = dims[ndim - 1];
   for (int axis = 0; axis < ndim - 1; ++axis)
-    if (worth_gathering_once(row, dims[axis], inner)) return gather_once(dst, src, from, row, dims, ndim, axis, streaming);
-  bool long_fill = inner.src == 0 && inner.extent >= 16;
-  if ((is_word(row) || row == 16) && inner.dst == row && !long_fill)
-    for (int axis = 0; axis < ndim - 1; ++axis) {
-      if (dims[axis].src != row || !worth_transposing(row, dims[axis], inner)) continue;
-      Dim others[kMaxDims];
-      drop_axis(dims, ndim - 1, axis, others);
-      return for_each_index(others, ndim - 2,
-                            [&](int64_t s, int64_t d) { transpose(dst + d, src + s, row, dims[axis], inner, streaming); });
-    }
+    if (worth_gathering_once(row, dims, ndim, axis)) return gather_once(dst, src, from, row, dims, ndim, axis, streaming);
+  if (copy_transposing(dst, src, row, dims, ndim, streaming)) return;
   Dim outer = ndim > 1 ? dims[ndim - 2] : kOnce;
   if (ndim > 2 && is_word(row) && inner.extent < 16 && outer.extent * inner.extent < 64) {
     const Dim* longest = std::max_element(dims, dims + ndim - 2, [](Dim a, Dim b) { return a.extent < b.extent; });
@@ -151,6 +122,28 @@ void copy_simple(char* dst, const char* src, Element from, Element to, int64_t r
   }
   for_each_index(dims, std::max(ndim - 2, 0),
                  [&](int64_t s, int64_t d) { loops.move_rows(dst + d, src + s, row, outer, inner, streaming); });
+}
+
+bool suits_memcpy(int64_t row, const Dim* dims, int ndim, int64_t touched) {
+  if (row < kMemcpyNearRow || touched > kCachedCopy || !memcpy_is_best_in_cache()) return false;
+  const bool repeats = std::any_of(dims, dims + ndim, [](Dim dim) { return !dim.src; });
+  return row >= kMemcpyRow || touched <= (repeats ? kNearRepeats : kNearCopy);
+}
+
+// A long row that is repeated goes in blocks, each read from the first-level cache for all but its first copy.
+void copy_by_memcpy(char* dst, const char* src, int64_t row, const Dim* dims, int ndim) {
+  constexpr int64_t kBlock = 12 << 10;
+  Dim sorted[kMaxDims];
+  const auto reads_on = [](Dim dim) { return dim.src != 0; };
+  Dim* copies = std::copy_if(dims, dims + ndim, sorted, reads_on);
+  const int repeated = std::remove_copy_if(dims, dims + ndim, copies, reads_on) - copies;
+  const int64_t block = repeated && row >= 2 * kBlock ? kBlock : row;
+  for_each_index(sorted, ndim - repeated, [&](int64_t from, int64_t to) {
+    for (int64_t at = 0; at < row; at += block)
+      for_each_index(copies, repeated, [&](int64_t, int64_t copy) {
+        if (dst + to + copy != src + from) memcpy(dst + to + copy + at, src + from + at, std::min(block, row - at));
+      });
+  });
 }
 
 void copy_strided(char* dst, const char* src, Element from, Element to, const Dim* dims, int ndim, bool streaming) {

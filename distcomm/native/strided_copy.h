@@ -5,13 +5,15 @@
 
 namespace distcomm {
 
-inline bool is_word(int64_t bytes) { return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8; }
-
 void copy_strided(char* dst, const char* src, Element from, Element to, const Dim* dims, int ndim, bool streaming);
 
 // The two halves of that, for a box that is copied again and again.
 // Sorts axes by the stride of the writes and merges neighbours. A plain copy's dense innermost axis becomes its row.
 int simplify(const Dim* dims, int ndim, Element from, Element to, Dim* simple, int64_t& row);
 void copy_simple(char* dst, const char* src, Element from, Element to, int64_t row, const Dim* dims, int ndim, bool streaming);
+
+// Whether a simplified box's rows are best left to memcpy, in a copy that touches so many bytes in all.
+bool suits_memcpy(int64_t row, const Dim* dims, int ndim, int64_t touched);
+void copy_by_memcpy(char* dst, const char* src, int64_t row, const Dim* dims, int ndim);
 
 }  // namespace distcomm

@@ -26,6 +26,34 @@ def test_last_axis_stack_and_unstack(device_kind, dtype, count):
 
 
 @item_sizes
+@pytest.mark.parametrize("count", [2, 5, 8, 9, 66])
+def test_last_axis_stack_of_scattered_tensors(host, dtype, count):
+    """They are packed in blocks, unless one step of the first axis is too long for that."""
+    for shape in ((3,), (1031,), (131, 5, 7), (2, 70_001 // count)):
+        x = [random_bits(shape, dtype, seed) for seed in range(count)]
+        expected = np.stack(x, -1)
+        for source, target in (("strided", "dense"), ("transposed", "offset"), ("padded", "padded"), (MIXED, "dense")):
+            assert_same(dc.stack(host.make(x, source), -1, out=host.poisoned(expected, target)), expected)
+
+
+@item_sizes
+def test_transposed_stacks_of_small_matrices(host, dtype):
+    for first, last in itertools.product((2, 5, 18, 64), (2, 8, 9, 17, 70)):
+        for middle in ((3,), (201,), (4, 37)):
+            x = random_bits((first, *middle, last), dtype)
+            for target in ("dense", "padded"):
+                assert_same(dc.concat([np.asfortranarray(x)], out=host.poisoned(x, target)), x)
+
+
+@item_sizes
+def test_short_lines_of_scattered_words(host, dtype):
+    for width in range(2, 18):
+        x = random_bits((9, 2 * width + 1), dtype)[:, 1::2]
+        assert_same(dc.concat([x], out=host.poisoned(x, "padded")), x)
+        assert_same(dc.repeat(x, 4, 0), x.repeat(4, 0))
+
+
+@item_sizes
 def test_transposes(device_kind, dtype):
     for shape in ((128, 256), (131, 77), (3, 1001), (1001, 3), (5, 67, 35), (3, 301, 5), (301, 3, 2)):
         x = random_bits(shape, dtype)
@@ -164,6 +192,12 @@ def test_fills_of_every_length(device_kind, dtype):
         check_kernel(device_kind, "tile", x, (1, count), layouts=DENSE)
 
 
+@item_sizes
+def test_short_fills_that_outgrow_the_cache(host, dtype):
+    for nbytes in (112, 128, 144, 240):
+        check_kernel(host, "tile", random_bits((10_001, 1), dtype), (1, nbytes // dtype.itemsize), layouts=DENSE)
+
+
 @pytest.mark.parametrize(
     ("longest", "width", "dtype"),
     [(3, 5, "float16"), (7, 5, "float16"), (40, 5, "uint8"), (30, 132, "float32"), (30, 129, "float32")],
@@ -207,7 +241,7 @@ def test_few_strands_too_long_for_the_cache(host, count, dtype):
     check_kernel(host, "stack", list(np.ascontiguousarray(woven.T)), -1, layouts=("offset",))
 
 
-@pytest.mark.parametrize("width", [255, 256, 257, 320, 1001, 4096, 4112, 8192, 8208, 20_001])
+@pytest.mark.parametrize("width", [255, 256, 257, 320, 1001, 4096, 4112, 8192, 8208, 20_001, 24_576, 40_001])
 def test_repeated_rows_of_several_cache_lines(host, width):
     check_kernel(host, "repeat", random_bits((9, width), "uint8"), 3, 0, layouts=(*DENSE, "padded"))
 

@@ -8,7 +8,7 @@ namespace distcomm::INSTRUCTION_SET {
 
 // For three strands of wide elements, the compiler's own shuffles are as good.
 template <class T, int kCount>
-constexpr bool kBraids = kVectorBytes == 32 && kCount % 2 && (kCount > 3 || sizeof(T) < 4);
+constexpr bool kBraids = kVectorBytes == 32 && kCount % 2 && sizeof(T) <= (kCount > 3 ? 8 : 2);
 
 template <class T, int kCount>
 class Braid;

@@ -96,8 +96,9 @@ using MoveColumns = void(const Columns* all, int64_t count, int64_t rows, int64_
 constexpr int kLeastAlong = 16, kLeastAcross = 32;  // bytes
 using Transpose = void(char* dst, const char* src, int size, Dim along, Dim across);
 
-// Element i of dense strand j goes to, or comes from, woven + i * pitch + j * size. The size is 1, 2, 4 or 8.
+// Element i of dense strand j goes to, or comes from, woven + i * pitch + j * size. The size is as above.
 constexpr int kMaxStrands = 64;
+constexpr int kFewStrands = 8;  // the cache keeps up with this many, so they need a tile only to stream from
 using Weave = void(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming);
 using Unweave = Weave;
 

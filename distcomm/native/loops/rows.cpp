@@ -11,6 +11,8 @@ MoveBytes move_bytes;
 
 namespace {
 
+constexpr int64_t kWorthPrefetching = 1 << 20;  // bytes; fewer are likely to be cached
+
 template <class MoveRow>
 ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, MoveRow move) {
   for (int64_t o = 0; o < outer.extent; ++o) {
@@ -21,10 +23,23 @@ ALWAYS_INLINE void each_row(char* dst, const char* src, Dim outer, Dim inner, Mo
   }
 }
 
+template <class Word>
+ALWAYS_INLINE auto spread(Word word) {
+  return Vector<Word, kVectorBytes / sizeof(Word)>{} + word;
+}
+
+ALWAYS_INLINE auto spread(DoubleWord word) {
+#ifdef __AVX2__
+  return _mm256_broadcastsi128_si256(word);
+#else
+  return word;
+#endif
+}
+
 // Fills at least a vector. The last overlaps the one before.
 template <class Word>
 ALWAYS_INLINE void fill_short(char* dst, Word word, int64_t bytes) {
-  const auto words = Vector<Word, kVectorBytes / sizeof(Word)>{} + word;
+  const auto words = spread(word);
   for (int64_t at = 0; at < bytes - kVectorBytes; at += kVectorBytes) store(dst + at, words);
   store(dst + bytes - kVectorBytes, words);
 }
@@ -33,7 +48,7 @@ ALWAYS_INLINE void fill_short(char* dst, Word word, int64_t bytes) {
 template <class Word>
 ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes, bool prefetches) {
   constexpr int64_t size = sizeof(Word);
-  const auto words = Vector<Word, kVectorBytes / size>{} + word;
+  const auto words = spread(word);
   auto fill_line = [&](int64_t at) {
     for (int part = 0; part < kLine; part += kVectorBytes) store(dst + at + part, words);
   };
@@ -58,6 +73,18 @@ __attribute__((noinline)) void move_line(char* dst, const char* src, int64_t cou
   for (; count; --count, dst += dst_step, src += src_step) store(dst, load<Word>(src));
 }
 
+// Gathers at least four words. The last four overlap those before.
+template <class Word>
+ALWAYS_INLINE void gather_short(char* dst, const char* src, int64_t count, int64_t src_step) {
+  const auto four = [=](int64_t at) __attribute__((always_inline)) {
+    Word words[4];
+    for (int k = 0; k < 4; ++k) words[k] = load<Word>(src + (at + k) * src_step);
+    for (int k = 0; k < 4; ++k) store(dst + (at + k) * sizeof(Word), words[k]);
+  };
+  for (int64_t at = 0; at < count - 4; at += 4) four(at);
+  four(count - 4);
+}
+
 // Rows of one word. Fixed strides let the compiler vectorise a short fill, a reversal and every other element.
 template <class Word>
 void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim inner) {
@@ -67,7 +94,8 @@ void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim
   const int64_t bytes = inner.extent * size;
   if (inner.dst == size && inner.src == 0 && bytes >= kVectorBytes) {
     const bool prefetches = long_runs_need_prefetches();
-    if (bytes < 4 * kLine) return each_line([=](char* to, const char* from) { fill_short(to, load<Word>(from), bytes); });
+    if (bytes < (prefetches && outer.extent * bytes >= kWorthPrefetching ? 2 : 4) * kLine)
+      return each_line([=](char* to, const char* from) { fill_short(to, load<Word>(from), bytes); });
     return each_line([=](char* to, const char* from) { fill(to, load<Word>(from), bytes, prefetches); });
   }
   if (inner.dst == size && inner.extent >= 16) {
@@ -76,6 +104,8 @@ void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim
     if (inner.src == 2 * size) return each_row(dst, src, outer, {inner.extent, 2 * size, size}, move);
     return each_line([=](char* to, const char* from) { move_line<Word, true>(to, from, inner.extent, inner.src, size); });
   }
+  if (inner.dst == size && inner.extent >= 4)
+    return each_line([=](char* to, const char* from) { gather_short<Word>(to, from, inner.extent, inner.src); });
   if (inner.extent >= least(kShortLine, outer.extent))
     return each_line([=](char* to, const char* from) { move_line<Word>(to, from, inner.extent, inner.src, inner.dst); });
   // Lines this short are all overhead, so a block of them is taken column by column.
@@ -84,12 +114,6 @@ void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim
     each_row(dst + first * outer.dst, src + first * outer.src, {1, 0, 0}, inner,
              [=](char* to, const char* from) { move_line<Word>(to, from, count, outer.src, outer.dst); });
   }
-}
-
-void move_double_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim inner) {
-  auto move = [](char* to, const char* from) { memcpy(to, from, 16); };
-  if (inner.src == 0 && inner.dst == 16) return each_row(dst, src, outer, {inner.extent, 0, 16}, move);
-  each_row(dst, src, outer, inner, move);
 }
 
 // Rows of one to two words: the second word overlaps the first.
@@ -149,7 +173,7 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
   if (bytes < 4) return move_word_pairs<uint16_t>(dst, src, bytes, outer, inner);
   if (bytes < 8) return move_word_pairs<uint32_t>(dst, src, bytes, outer, inner);
   if (bytes < 16) return move_word_pairs<uint64_t>(dst, src, bytes, outer, inner);
-  if (bytes == 16) return move_double_words(dst, src, outer, inner);
+  if (bytes == 16) return move_words<DoubleWord>(dst, src, outer, inner);
   if (bytes <= 32) return move_word_pairs<Vector<char, 16>>(dst, src, bytes, outer, inner);
   int64_t last = bytes - kVectorBytes;
   each_row(dst, src, outer, inner, [last](char* to, const char* from) {
@@ -161,7 +185,6 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 }  // namespace
 
 void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
-  constexpr int64_t kWorthPrefetching = 1 << 20;  // bytes; fewer are likely to be cached
   const int64_t src_ahead = 8 * (inner.src ? inner.src : outer.src);
   const bool streams_on = streaming && bytes >= 2 * kLine && inner.dst == bytes;
   if (bytes < 8 * kLine && streams_on && ((uintptr_t)dst | bytes | outer.dst) % 16 == 0)

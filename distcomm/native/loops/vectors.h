@@ -27,6 +27,8 @@ struct VectorOf {
 template <class T, int N>
 using Vector = typename VectorOf<T, N>::type;
 
+using DoubleWord = Vector<long long, 2>;
+
 template <class T>
 ALWAYS_INLINE T load(const char* from) {
   T value;

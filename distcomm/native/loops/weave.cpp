@@ -14,7 +14,6 @@ namespace {
 
 constexpr int kWeaveTile = 16 << 10;     // fits the first-level cache
 constexpr int kUnweaveTile = 128 << 10;  // larger, since each strand gets only its share of it in one run
-constexpr int kFewStrands = 8;           // the cache keeps up with this many, so they need a tile only to stream from
 constexpr int kFewStrandsTile = 4 << 10;  // small, so that the next tile's reads overlap this one's streamed stores
 
 template <int kValue>
@@ -37,6 +36,12 @@ void unweave_few(char* const* strands, const char* __restrict woven, int64_t len
   for (int j = 0; j < kCount; ++j) to[j] = strands[j];
   int64_t i = 0;
   if constexpr (kBraids<T, kCount>) i = Braid<T, kCount>::unweave(to, woven, length);
+  // Stores are slow if they keep changing lines, so wide words go a line of each strand at a time.
+  for (constexpr int kTall = kLine / sizeof(T); sizeof(T) == 16 && i + kTall <= length; i += kTall)
+    for (int j = 0; j < kCount; ++j) {
+      prefetch(woven, i * kCount * sizeof(T) + j * kLine + kAhead), prefetch_to_write(to[j], i * sizeof(T) + 8 * kLine);
+      for (int64_t k = i; k < i + kTall; ++k) store(to[j] + k * sizeof(T), load<T>(woven + (k * kCount + j) * sizeof(T)));
+    }
 #pragma GCC ivdep
   for (; i < length; ++i)
     for (int j = 0; j < kCount; ++j) store(to[j] + i * sizeof(T), load<T>(woven + (i * kCount + j) * sizeof(T)));
@@ -91,10 +96,11 @@ void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int co
   constexpr int64_t size = sizeof(T), side = Square<sizeof(T)>::kSide;
   const bool dense = pitch == count * size;
   if (dense && with_few<T>(count, [&](auto few) { unweave_few<T, few>(strands, woven, length); })) return;
-  if (count < side || length < side) {
+  constexpr int64_t tall = size < 8 ? side : kLine / size;  // as in unweave_few
+  if (count < side || length < tall) {
     // A square's rows then reach into the next ones, and its spare columns are dropped.
     int64_t i = 0;
-    for (char dropped[16]; dense && count > 1 && i + 2 * side <= length; i += side)
+    for (char dropped[16]; dense && count > 1 && count < side && i + 2 * side <= length; i += side)
       Square<sizeof(T)>::transpose([&](int r) { return woven + (i + r) * pitch; },
                            [&](int r) { return r < count ? strands[r] + i * size : dropped; });
     for (int j = 0; j < count; ++j)
@@ -102,24 +108,33 @@ void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int co
     return;
   }
   constexpr int kRowsAhead = 16;
-  each_square<side>(length, [&](int64_t i) {
+  each_square<tall>(length, [&](int64_t i) {
     // Steps of a line may miss a row's end. The line after that is the next strands', and costs little beside it.
-    for (int r = 0; r < side && !dense; ++r) {
+    for (int r = 0; r < tall && !dense && pitch > 4 * kLine; ++r) {
       const int64_t last = (i + r + kRowsAhead) * pitch + count * size - 1;
       prefetch(woven, last), prefetch_far(woven, last + kLine);
     }
     each_square<side>(count, [&](int64_t j) {
       if (j * size % kLine == 0)
-        for (int r = 0; r < side; ++r) prefetch(woven, (i + r + kRowsAhead) * pitch + j * size);
-      Square<sizeof(T)>::transpose([&](int r) { return woven + (i + r) * pitch + j * size; },
-                           [&](int r) { return strands[j + r] + i * size; });
+        for (int r = 0; r < tall; ++r) prefetch(woven, (i + r + kRowsAhead) * pitch + j * size);
+      char* to[side];
+      for (int r = 0; r < side; ++r) to[r] = strands[j + r] + i * size;
+      for (int r = 0; r < side && size >= 8; ++r) prefetch_to_write(to[r], 4 * kLine);
+#pragma GCC unroll 4
+      for (int k = 0; k < tall; k += side)
+        Square<sizeof(T)>::transpose([&](int r) { return woven + (i + k + r) * pitch + j * size; },
+                                     [&](int r) { return to[r] + k * size; });
     });
   });
 }
 
 template <class Visit>
 ALWAYS_INLINE void with_word(int size, Visit visit) {
-  size == 1 ? visit(uint8_t{}) : size == 2 ? visit(uint16_t{}) : size == 4 ? visit(uint32_t{}) : visit(uint64_t{});
+  size == 1   ? visit(uint8_t{})
+  : size == 2 ? visit(uint16_t{})
+  : size == 4 ? visit(uint32_t{})
+  : size == 8 ? visit(uint64_t{})
+              : visit(DoubleWord{});
 }
 
 }  // namespace
