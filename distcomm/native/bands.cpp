@@ -6,6 +6,7 @@
 #include "fetch.h"
 #include "instruction_set.h"
 #include "loops/move_list.h"
+#include "processor.h"
 #include "strided_copy.h"
 
 namespace distcomm {
@@ -58,10 +59,11 @@ void CopyTable::copy_band(const Box* band, Addresses addresses, char* wire) cons
   int64_t rows = 1;  // of one box, in each step of the outer axis
   for (int axis = 1; axis < band->ndim; ++axis) rows *= dims_[band->first_dim + axis].extent;
   const bool transposed = std::min(std::abs(outer.src), std::abs(outer.dst)) < 64;  // a block should use its lines whole
-  const int64_t least = transposed ? kBlockRows : (kBlockRows + rows - 1) / rows;
+  const int64_t least = !far_rows_need_prefetches() ? 2 * kBlockRows : transposed ? kBlockRows : (kBlockRows + rows - 1) / rows;
   const int64_t step = std::max(least, kBandBlock / std::abs(pitch)), used = rows * band->row;
   // The hardware does not follow rows this far apart, so each box fetches its share of the next block.
-  const bool fetches = pitch > kWidePitch && used < kWidePitch && 2 * band->band * used >= pitch;
+  const bool fetches = pitch > kWidePitch && used < kWidePitch && 2 * band->band * used >= pitch &&
+                       (far_rows_need_prefetches() || (band->shares_dst && rows == 1));
   const int64_t share = fetches ? step * pitch / band->band : 0;
   const int shared = band->shares_dst ? band->dst : band->src;
   const char* start = locate(addresses, wire, shared, band->shares_dst ? band->dst_offset : band->src_offset);
@@ -125,7 +127,8 @@ bool CopyTable::weave_band(const Box* band, Addresses addresses, char* wire, boo
 // Handles a band that would be woven if its strands were dense: a block of each is packed first.
 bool CopyTable::pack_and_weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const {
   const int64_t size = band->row, pitch = dims_[band->first_dim + band->ndim - 1].dst;
-  if (!band->shares_dst || !is_word(size) || (size >= 8 && band->band > kFewStrands) || pitch < size * band->band) return false;
+  if (!band->shares_dst || !is_word(size) || pitch < size * band->band) return false;
+  if (size >= 8 && (band->band > kFewStrands || !wide_words_gain_from_tiles())) return false;
   for (int j = 0; j < band->band; ++j) {
     const Box& box = band[j];
     if (box.row != size || !(box.from == box.to) || box.dst_offset != band->dst_offset + j * size) return false;

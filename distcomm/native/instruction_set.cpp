@@ -72,13 +72,13 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
 }
 
-// Most of a typical last-level cache. AMD's streaming stores are quick, and pay sooner; a Skylake server's run at half
+// Most of a typical last-level cache. Zen 5's streaming stores are quick, and pay sooner; a Skylake server's run at half
 // the rate of its prefetched ones. Ranks on one AMD chiplet share its link to memory, which two of them fill.
 bool worth_streaming(int64_t bytes, bool beside_a_mate) {
 #ifdef __SANITIZE_ADDRESS__
   if (__builtin_parityll(bytes)) return true;  // so that half of all tests check those loops, on any processor
 #endif
-  return bytes > (!is_amd() ? 26 : beside_a_mate ? 48 : 20) << 20 && !is_skylake_server();
+  return bytes > (!is_amd() ? 26 : beside_a_mate ? 48 : is_zen5_or_later() ? 20 : 30) << 20 && !is_skylake_server();
 }
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {

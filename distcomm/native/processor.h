@@ -26,4 +26,10 @@ static inline bool memcpy_is_best_in_cache() { return !is_amd(); }
 // AMD's processors follow a long run through the cache by themselves, and prefetch instructions only slow it.
 static inline bool long_runs_need_prefetches() { return !is_amd(); }
 
+// They also follow rows that lie far apart, given a long enough run of them.
+static inline bool far_rows_need_prefetches() { return !is_amd(); }
+
+// They move words of 8 bytes or more about as fast one by one, so a pass through a tile only adds to that.
+static inline bool wide_words_gain_from_tiles() { return !is_amd(); }
+
 }  // namespace distcomm

@@ -15,6 +15,8 @@ constexpr Dim kOnce{1, 0, 0};
 // What a copy may touch for memcpy to beat the loops: with long rows, and with shorter ones.
 constexpr int64_t kCachedCopy = 6 << 20, kMemcpyRow = 8 << 10;
 constexpr int64_t kNearCopy = 1 << 20, kNearRepeats = 3 << 20, kMemcpyNearRow = 512;
+// Shorter rows glibc copies with vectors and no prefetches, which suits any processor's second-level cache.
+constexpr int64_t kMovsbRow = 2 << 10, kNearestCopy = 256 << 10;
 
 void swap_bytes(char* data, int64_t count, Element element) {
   int word = element.complex() ? element.size() / 2 : element.size();
@@ -60,7 +62,7 @@ bool worth_gathering_once(int64_t row, const Dim* dims, int ndim, int axis) {
   if (row > 16 || copies.src || !dims[ndim - 1].src) return false;
   int64_t rows = 1;  // that lie end to end in a copy
   for (int at = ndim - 1; at > axis && dims[at].dst == rows * row; --at) rows *= dims[at].extent;
-  return rows >= 4 && rows * (copies.extent - 1) >= 10;
+  return (rows >= 4 || rows * row >= 32) && rows * (copies.extent - 1) >= 10;
 }
 
 // A scattered source that `axis` repeats: the other copies are made from the first, whose rows are longer.
@@ -116,7 +118,8 @@ void copy_simple(char* dst, const char* src, Element from, Element to, int64_t r
     if (worth_gathering_once(row, dims, ndim, axis)) return gather_once(dst, src, from, row, dims, ndim, axis, streaming);
   if (copy_transposing(dst, src, row, dims, ndim, streaming)) return;
   Dim outer = ndim > 1 ? dims[ndim - 2] : kOnce;
-  if (ndim > 2 && is_word(row) && inner.extent < 16 && outer.extent * inner.extent < 64) {
+  const int64_t stores = inner.src ? inner.extent : std::min(inner.extent, 1 + inner.extent * row / 16);
+  if (ndim > 2 && is_word(row) && stores < 16 && outer.extent * stores < 64) {
     const Dim* longest = std::max_element(dims, dims + ndim - 2, [](Dim a, Dim b) { return a.extent < b.extent; });
     if (longest->extent > outer.extent) return copy_along(dst, src, row, dims, ndim, longest - dims);
   }
@@ -125,7 +128,8 @@ void copy_simple(char* dst, const char* src, Element from, Element to, int64_t r
 }
 
 bool suits_memcpy(int64_t row, const Dim* dims, int ndim, int64_t touched) {
-  if (row < kMemcpyNearRow || touched > kCachedCopy || !memcpy_is_best_in_cache()) return false;
+  if (row < kMemcpyNearRow || touched > kCachedCopy) return false;
+  if (!memcpy_is_best_in_cache()) return row < kMovsbRow && touched <= kNearestCopy;
   const bool repeats = std::any_of(dims, dims + ndim, [](Dim dim) { return !dim.src; });
   return row >= kMemcpyRow || touched <= (repeats ? kNearRepeats : kNearCopy);
 }

@@ -1,6 +1,7 @@
 // The copy engine's inner loops for transposes: a last-axis stack, its inverse, and a transposed tensor.
 //
 // Both directions transpose into a cached tile and then copy the tile out, so that memory sees long runs on either side.
+#include "../processor.h"
 #include "braid.h"
 #include "loops.h"
 #include "square.h"
@@ -143,7 +144,7 @@ void weave(char* woven, int64_t pitch, char* const* strands, int count, int64_t 
   alignas(kLine) char tile[kWeaveTile + kLine * kMaxStrands];
   const int64_t row = count * size, bytes = streaming && count <= kFewStrands ? kFewStrandsTile : kWeaveTile;
   const int64_t step = (bytes / count + kLine - 1) / kLine * kLine / size;
-  const bool direct = !streaming && count <= kFewStrands && pitch == row;
+  const bool direct = !streaming && pitch == row && (count <= kFewStrands || (size >= 8 && !wide_words_gain_from_tiles()));
   for (int64_t begin = 0; begin < length; begin += step) {
     int64_t rows = least(step, length - begin);
     char* target = direct ? woven + begin * pitch : tile;
