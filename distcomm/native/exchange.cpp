@@ -213,7 +213,8 @@ class Exchange::Pass {
     const Element reads = batch.elements[step.reads], writes = batch.elements[step.writes];
     const int sources = workspace_.sources.size();
     const bool folds = sources > 1 || step.reads != step.writes;
-    const bool fetches = step.fetches && tick > 0 && !large_;  // otherwise main memory is busy enough
+    // In a large call main memory is busy enough, except while a chunk that was just sent is also kept.
+    const bool fetches = step.fetches && tick > 0 && (!large_ || keep);
     Task task{.count = chunk.count,
               .reads = reads,
               .writes = writes,

@@ -71,11 +71,13 @@ int64_t perform(const Task& task) {
 
     if (twin && !echoes_twin && !packs_twin)
       loops.move(cut.stretches(in_shift), {twin.places, {const_cast<char*>(task.sources[task.own == 0])}, task.streams_output});
-    if (slot && !into_slot && !into_both) loops.move(bytes, {{slot}, result, true, {}, {}, false, wanted});
+    // Of two streamed copies, the second finds its source cached, and so has the time to fetch.
+    const bool streams_twice = task.streams_slot && task.streams_output;
+    if (slot && !into_slot && !into_both) loops.move(bytes, {{slot}, result, true, {}, {}, false, streams_twice ? nullptr : wanted});
     if (unpacks)
       to.transfer(result.first, written, task.streams_output);
     else if (to && !into_output)
-      loops.move(bytes, {to.places, result, task.streams_output});
+      loops.move(bytes, {to.places, result, task.streams_output, {}, {}, false, streams_twice ? wanted : nullptr});
 
     done += cut.elements;
     if (fresh) refilled = done;
