@@ -121,7 +121,8 @@ def _cliffs() -> Iterator[Entry]:
         yield from _each_collective(f"strided small {layout}", collectives.strided, layout, 150, 300)
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):
         yield from _each_collective(f"no out {name}", collectives.allocating, WORKLOADS[name]())
-    yield from _each_collective("no out 64MiB", collectives.allocating, [(1 << 24,)])
+    for size, length in (("64MiB", 1 << 24), ("512MiB", 1 << 27)):
+        yield from _each_collective(f"no out {size}", collectives.allocating, [(length,)])
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):
         yield from _each_collective(f"first call {name}", collectives.unplanned, WORKLOADS[name]())
 

@@ -193,6 +193,13 @@ def test_fills_of_every_length(device_kind, dtype):
 
 
 @item_sizes
+@pytest.mark.parametrize("count", [3, 16, 17, 50, 250])
+def test_repeats_beside_a_short_last_axis(host, dtype, count):
+    for last, axis in itertools.product((2, 3, 5), (1, 2)):
+        check_kernel(host, "repeat", random_bits((131, 4, last), dtype), count, axis, layouts=("strided", "transposed"))
+
+
+@item_sizes
 def test_short_fills_that_outgrow_the_cache(host, dtype):
     for nbytes in (112, 128, 144, 240):
         check_kernel(host, "tile", random_bits((10_001, 1), dtype), (1, nbytes // dtype.itemsize), layouts=DENSE)
