@@ -25,16 +25,18 @@ class Framing(NamedTuple):
     whole: int  # a shorter chunk is cut into messages that each fit a packet
     rider: int  # the most of the first chunk that serves as a header, where it must be copied
     shift: int = 0  # as in Slots. A pair whose slots do not move swaps them instead
+    crowded_slot: int = 0  # if given, the longest slot on one host whose ranks outnumber its cores
 
 
 _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
 # AMD's last-level cache is quick enough for longer chunks, and there packets beat long messages at any length.
-_OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 1 << 20, 63 << 10)
+_OVER_TCP_ON_AMD = Framing(24 * 63 << 10, 2 << 20, 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
 _WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
 # AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds. Between their
-# chiplets, slots travel past the cache, so a swap would have no lines to keep.
-_ON_ONE_AMD_HOST = _WITHOUT_COPIES._replace(shift=_CACHED_TICK)
+# chiplets, slots travel past the cache, so a swap would have no lines to keep. Where ranks take turns on a core, fewer
+# turns gain more than a nearer cache.
+_ON_ONE_AMD_HOST = _WITHOUT_COPIES._replace(shift=_CACHED_TICK, crowded_slot=512 << 10)
 
 
 class Slots(NamedTuple):
@@ -112,6 +114,8 @@ class HostTransport:
         room, shift = bank_bytes(self.topology) // schedule.width, 0
         if len(self.topology.islands) > 1:
             room = min(room, self._framing.chunk)
+        elif self.crowded and self._framing.crowded_slot:
+            room = min(room, self._framing.crowded_slot)
         else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
             if self._swaps_banks or self.crowded:
