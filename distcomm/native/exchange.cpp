@@ -216,6 +216,7 @@ class Exchange::Pass {
     // In a large call main memory is busy enough, except while a chunk that was just sent is also kept.
     const bool fetches = step.fetches && tick > 0 && (!large_ || keep);
     Task task{.count = chunk.count,
+              .last = chunk.begin + chunk.count == batch.lengths[step.lane],
               .reads = reads,
               .writes = writes,
               .sources = workspace_.sources.data(),

@@ -46,7 +46,8 @@ int64_t perform(const Task& task) {
     if (bounces_in || bounces_out) most = std::min(most, kBounceBytes >> std::max(in_shift, out_shift));
     const Cut cut({&from, &to, &fresh, &twin}, most);
     const int64_t read = cut.elements << in_shift, written = cut.elements << out_shift;
-    const Stretches bytes = cut.stretches(out_shift);
+    const bool last = task.last && done + cut.elements == task.count;
+    const Stretches bytes = cut.stretches(out_shift, last);
     const char* wanted = task.wanted ? task.wanted + (done << out_shift) : nullptr;
 
     Places result = into_output ? to.places : Places{into_slot ? slot : bounces_out ? bounce(kFolded) : nullptr};
@@ -60,8 +61,8 @@ int64_t perform(const Task& task) {
     if (folds) {
       if (from) task.sources[task.own] = source.first;
       (fresh ? task.folds.refilling : task.folds.plain)(
-          cut.stretches(), {result, task.sources, task.source_count, task.divisor, streaming, std::max(task.own, 0),
-                            source.starts, fresh.places});
+          cut.stretches(0, last), {result, task.sources, task.source_count, task.divisor, streaming, std::max(task.own, 0),
+                                   source.starts, fresh.places});
     } else if (into_neither) {
       result = source;
     } else if (!packs || bounces_in) {
@@ -70,7 +71,7 @@ int64_t perform(const Task& task) {
     }
 
     if (twin && !echoes_twin && !packs_twin)
-      loops.move(cut.stretches(in_shift), {twin.places, {const_cast<char*>(task.sources[task.own == 0])}, task.streams_output});
+      loops.move(cut.stretches(in_shift, last), {twin.places, {const_cast<char*>(task.sources[task.own == 0])}, task.streams_output});
     // Of two streamed copies, the second finds its source cached, and so has the time to fetch.
     const bool streams_twice = task.streams_slot && task.streams_output;
     if (slot && !into_slot && !into_both) loops.move(bytes, {{slot}, result, true, {}, {}, false, streams_twice ? nullptr : wanted});

@@ -9,6 +9,7 @@ namespace distcomm {
 // A cursor that is not set stands for a side that the task does not have.
 struct Task {
   int64_t count;  // elements
+  bool last;      // no chunk follows
   Element reads, writes;
   const char** sources;  // slots, which the task advances
   int source_count;

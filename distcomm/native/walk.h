@@ -42,7 +42,7 @@ class Cut {
     }
   }
 
-  Stretches stretches(int shift = 0) const { return {lengths_, count_, shift}; }
+  Stretches stretches(int shift, bool last) const { return {lengths_, count_, shift, last}; }
   int64_t elements = 0;
 
  private:

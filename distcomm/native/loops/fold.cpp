@@ -176,7 +176,7 @@ struct Loop {
 
     ALWAYS_INLINE void fetch(int64_t i, bool cached) {
       i += kAhead / kInSize;
-      trail_.reach(i, own_, other_, fresh_, dst_);
+      if (!trail_.reach(i, own_, other_, fresh_, dst_)) return;
       own_.fetch(i), other_.fetch(i), fresh_.fetch(i);
       if (cached) dst_.fetch(i);
       for (int s = 0; !kSources && s < sources_; ++s)
@@ -236,7 +236,7 @@ constexpr Folds folds() {
 
 template <class T>
 void complex_sum(const Stretches& stretches, const Folding& folding) {
-  folds<Op::sum, Plain<T>>().plain({stretches.lengths, stretches.count, stretches.shift + 1}, folding);
+  folds<Op::sum, Plain<T>>().plain({stretches.lengths, stretches.count, stretches.shift + 1, stretches.last}, folding);
 }
 
 template <class T>

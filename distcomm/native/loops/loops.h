@@ -14,6 +14,9 @@ struct Stretches {
   const int64_t* lengths;
   int64_t count;
   int shift = 0;  // each length counts 2^shift of the loop's elements
+  // Nothing follows, so nothing past the end is prefetched. Each line of a page that was never touched would cost a walk
+  // of the page tables, up to 4 µs a side.
+  bool last = false;
 };
 
 // Where one side's stretches lie: each at its own start, or end to end from the first.

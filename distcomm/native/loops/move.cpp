@@ -96,7 +96,7 @@ class Mover {
 
   ALWAYS_INLINE void fetch(int64_t at) {
     at += kAhead;
-    trail_.reach(at, src_, dst_, fresh_, echo_);
+    if (!trail_.reach(at, src_, dst_, fresh_, echo_)) return;
     src_.fetch(at), dst_.fetch(at), fresh_.fetch(at), echo_.fetch(at);
   }
 

@@ -40,14 +40,17 @@ class Trail {
  public:
   ALWAYS_INLINE explicit Trail(Stretches stretches) : stretches_(stretches) {}
 
-  // Positions may only rise. Past the last stretch it goes straight on, where the next chunk is likely to lie.
+  // Positions may only rise. Past the last stretch it goes straight on, where the next chunk is likely to lie; or, if
+  // there is none, returns false.
   template <class... Tracks>
-  ALWAYS_INLINE void reach(int64_t position, Tracks&... tracks) {
+  ALWAYS_INLINE bool reach(int64_t position, Tracks&... tracks) {
     while (__builtin_expect(position >= end_, 0)) {
+      if (next_ == stretches_.count) return false;
       (tracks.enter(next_, end_), ...);
       const int64_t end = end_ + length(stretches_, next_);
-      end_ = ++next_ < stretches_.count ? end : INT64_MAX;
+      end_ = ++next_ < stretches_.count || stretches_.last ? end : INT64_MAX;
     }
+    return true;
   }
 
  private:
