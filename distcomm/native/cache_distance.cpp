@@ -16,10 +16,12 @@ void CacheDistance::sample([[maybe_unused]] int mate, [[maybe_unused]] const std
   if (!is_amd()) return;
   constexpr std::chrono::nanoseconds kFar(65);  // a shared cache takes about 20; another chiplet's, or memory, over 100
   auto now = std::chrono::steady_clock::now;
-  const auto first = now(), start = now();  // their difference is the clock's own time
+  now();  // the first reading after a chunk's work may take longer than the fetch
+  const auto start = now();
   _mm_lfence();
   line.load(std::memory_order_relaxed);
-  const auto taken = now() - start - (start - first);
+  const auto end = now();
+  const auto taken = end - start - (now() - end);  // less the clock's own time
   int& votes = votes_[mate];
   far_mates_ -= votes > 0;
   votes = std::clamp(votes + (taken > kFar ? 1 : -1), -3, 4);
