@@ -6,6 +6,7 @@ namespace distcomm {
 // Static, so that the linker cannot keep a copy that was compiled for AVX2.
 #ifdef __x86_64__
 static inline bool is_amd() { return __builtin_cpu_is("amd"); }
+static inline bool is_zen1() { return __builtin_cpu_is("znver1"); }
 // By an instruction that came with it, since older compilers do not know its name.
 static inline bool is_zen5_or_later() { return is_amd() && __builtin_cpu_supports("avx512vp2intersect"); }
 static inline bool is_skylake_server() {
@@ -14,6 +15,7 @@ static inline bool is_skylake_server() {
 static inline bool is_ice_lake_server() { return __builtin_cpu_is("icelake-server"); }
 #else
 static inline bool is_amd() { return false; }
+static inline bool is_zen1() { return false; }
 static inline bool is_zen5_or_later() { return false; }
 static inline bool is_skylake_server() { return false; }
 static inline bool is_ice_lake_server() { return false; }
