@@ -95,7 +95,7 @@ bool CopyTable::copy_band_by_rows(const Box* band, Addresses addresses, char* wi
   MoveList list(loops.move, streaming);
   for (int64_t row = 0; row < rows.extent; ++row)
     for (const Columns& some : columns) list.add(some.dst + row * rows.dst, some.src + row * some.src_pitch, some.bytes);
-  list.flush();
+  list.flush(!wire);
   return true;
 }
 

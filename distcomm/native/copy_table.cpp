@@ -59,7 +59,7 @@ void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
         copy_simple(dst, src, box.from, box.to, box.row, dims_.data() + box.first_dim, box.ndim, streaming);
     }
   }
-  dense.flush();
+  dense.flush(!wire);
   if (!pieced_.empty()) copy_pieces(addresses, streaming);
 }
 

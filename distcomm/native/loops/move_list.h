@@ -14,8 +14,8 @@ class MoveList {
     dsts_[count_] = dst, srcs_[count_] = const_cast<char*>(src), lengths_[count_] = bytes;
     if (++count_ == kMostStretches) flush();
   }
-  void flush() {
-    if (count_) move_({lengths_, count_}, {{dsts_[0], dsts_}, {srcs_[0], srcs_}, streaming_});
+  void flush(bool last = false) {  // as in Stretches
+    if (count_) move_({lengths_, count_, 0, last}, {{dsts_[0], dsts_}, {srcs_[0], srcs_}, streaming_});
     count_ = 0;
   }
 
