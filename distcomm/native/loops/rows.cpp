@@ -162,7 +162,7 @@ ALWAYS_INLINE void repeat_row(char* dst, const char* src, int64_t bytes, int64_t
 void move_long_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
   MoveList list(move, streaming);
   each_row(dst, src, outer, inner, [&](char* to, const char* from) { list.add(to, from, bytes); });
-  list.flush();
+  list.flush(outer.extent * inner.extent * bytes >= kLongMove);  // a few rows may be one block of many
 }
 
 void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner) {
