@@ -5,6 +5,7 @@ BESIDE_BANKS: int
 BANKS: int
 WIRE_TAGS: int
 IS_AMD: bool
+IS_ZEN1: bool
 
 class MpiFailure(Exception): ...
 

@@ -88,6 +88,7 @@ NB_MODULE(_native, m) {
   nb::exception<MpiFailure>(m, "MpiFailure");
   m.attr("BESIDE_BANKS") = kBesideBanks;
   m.attr("IS_AMD") = is_amd();
+  m.attr("IS_ZEN1") = is_zen1();
   m.attr("BANKS") = kBanks;
   m.attr("WIRE_TAGS") = kDataTag + 1;
 

@@ -29,7 +29,8 @@ class Framing(NamedTuple):
 
 
 _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
-# AMD's last-level cache is quick enough for longer chunks, and there packets beat long messages at any length.
+# AMD's last-level cache, unless it is Zen 1's small one, is quick enough for longer chunks, and there packets beat long
+# messages at any length.
 _OVER_TCP_ON_AMD = Framing(24 * 63 << 10, 2 << 20, 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
 _WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
@@ -65,15 +66,15 @@ class WireLayout(NamedTuple):
 
 
 def describe_machine() -> dict[str, bool]:
-    # Linux lists RoCE and EFA devices there too.
-    return {"rdma": bool(glob.glob("/sys/class/infiniband/*")), "amd": _native.IS_AMD}
+    rdma = bool(glob.glob("/sys/class/infiniband/*"))  # Linux lists RoCE and EFA devices there too
+    return {"rdma": rdma, "amd": _native.IS_AMD, "later_amd": _native.IS_AMD and not _native.IS_ZEN1}
 
 
 def choose_framing(hosts: Topology, machines: list[dict[str, bool]]) -> Framing:
-    rdma, amd = (all(machine[trait] for machine in machines) for trait in ("rdma", "amd"))
+    rdma, amd, later_amd = (all(machine[trait] for machine in machines) for trait in ("rdma", "amd", "later_amd"))
     if len(hosts.islands) == 1:
         return _ON_ONE_AMD_HOST if amd else _WITHOUT_COPIES
-    return _WITHOUT_COPIES if rdma else _OVER_TCP_ON_AMD if amd else _OVER_TCP
+    return _WITHOUT_COPIES if rdma else _OVER_TCP_ON_AMD if later_amd else _OVER_TCP
 
 
 def bank_bytes(topology: Topology) -> int:

@@ -148,13 +148,14 @@ def test_lengths_around_powers_of_two(world, device_kind):
         assert_same(world.all_gather(mine[:length]), np.concatenate([x[:length] for x in xs]))
 
 
-@pytest.mark.parametrize("amd_ranks", [0, 1, math.inf])
-def test_lengths_around_the_ends_of_messages(world, monkeypatch, amd_ranks):
+@pytest.mark.parametrize(("amd_ranks", "zen1_ranks"), [(0, 0), (1, 0), (math.inf, 0), (math.inf, 1)])
+def test_lengths_around_the_ends_of_messages(world, monkeypatch, amd_ranks, zen1_ranks):
     """Between hosts, chunks are cut into messages of 63 KiB, of which the last may take 256 bytes more.
 
-    Unless every processor is AMD's, a chunk of 384 KiB or more goes whole.
+    Unless every processor is AMD's and later than Zen 1, a chunk of 384 KiB or more goes whole.
     """
     monkeypatch.setattr(_native, "IS_AMD", world.rank < amd_ranks)
+    monkeypatch.setattr(_native, "IS_ZEN1", world.rank < zen1_ranks)
     xs = [values((1_700_000,), "uint8", rank) for rank in range(world.size)]
     ends = (63, 2 * 63, 384, 63 + 384, 512, 24 * 63, 25 * 63)
     with world.split(0) as group:
