@@ -3,6 +3,7 @@ from typing import Any
 
 BESIDE_BANKS: int
 BANKS: int
+NEW_PAGES_FROM: int
 WIRE_TAGS: int
 IS_AMD: bool
 IS_ZEN1: bool
@@ -68,6 +69,14 @@ class Exchange:
     ) -> None: ...
     def run(self, wire: Wire, tensors: Tensors, /) -> bool: ...
 
+class BlueprintCalls:
+    def __init__(self, wire: Wire, source: object, /) -> None: ...
+    def negotiate(
+        self, stages: object, inputs: object, outputs: object, tensors: Tensors, refused: bool
+    ) -> tuple[Any, int] | None:
+        """The call's result and the bytes that it moved, unless the ranks must describe their calls."""
+    def clear(self) -> None: ...
+
 class Shortcut:
     def __init__(
         self,
@@ -80,7 +89,8 @@ class Shortcut:
 
 class Shortcuts:
     interrupted: Tensors | None
-    def __init__(self, wire: Wire | None) -> None: ...
+    def __init__(self, wire: Wire | None, blueprints: BlueprintCalls | None) -> None: ...
     def put(self, signature: bytes, shortcut: Shortcut | None) -> None: ...
+    def drop(self, signature: bytes, /) -> None: ...
     def replay(self, arguments: object, inputs: object, outputs: object) -> Any:
-        """Reads the trees. Gives the call's result if their signature has a shortcut that ran, else the `Tensors`."""
+        """Reads the trees. Gives the call's result if a shortcut or a blueprint ran it, else the `Tensors`."""

@@ -22,11 +22,11 @@ class PlanCache(Generic[Cached]):
     many tensors.
     """
 
-    def __init__(self, wire: _native.Wire | None = None) -> None:
+    def __init__(self, wire: _native.Wire | None = None, blueprints: _native.BlueprintCalls | None = None) -> None:
         self._entries: dict[_Key, _Entry[Cached]] = {}
         self._weight = 0
         self._lock = threading.RLock()
-        self.shortcuts = _native.Shortcuts(wire)
+        self.shortcuts = _native.Shortcuts(wire, blueprints)
 
     def get(self, tensors: _native.Tensors, suffix: bytes) -> Cached | None:
         entry = self._entries.get((tensors.signature, suffix))
@@ -48,13 +48,17 @@ class PlanCache(Generic[Cached]):
                 self._drop(next(iter(self._entries)))
             self._entries[key] = _Entry(plan, weight, tensors.identified)
             self._weight += weight
-            if shortcut:
+            if not suffix:
                 self.shortcuts.put(tensors.signature, shortcut)
+
+    def drop(self, tensors: _native.Tensors, suffix: bytes) -> None:
+        with self._lock:
+            self._drop((tensors.signature, suffix))
 
     def _drop(self, key: _Key) -> None:
         signature, suffix = key
         if not suffix:
-            self.shortcuts.put(signature, None)
+            self.shortcuts.drop(signature)
         if entry := self._entries.pop(key, None):
             self._weight -= entry.weight
 

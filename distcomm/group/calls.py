@@ -1,7 +1,8 @@
 """A collective's way from its arguments to its result.
 
 A repeated call finds its program in the cache, and posts the digest of what all ranks described when that was planned.
-If any rank posts something else, all describe their calls, plan anew or raise, and try again.
+A new one fills in a blueprint if it can. If any rank posts something else, and not just for other lengths, all describe
+their calls, plan anew or raise, and try again.
 """
 
 import time
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from distcomm import _native
 from distcomm.engines.streams import Handoff, current_device
 from distcomm.errors import MismatchError, PeerError, located
+from distcomm.group import blueprints
 from distcomm.group.agreement import Descriptions, check_failures, check_same, describe, describe_failure
 from distcomm.group.exchange import CollectiveProgram
 from distcomm.group.gpu import GpuSite, GpuUnavailable, gpu_range
@@ -63,6 +65,19 @@ def hold_out(out: Tree) -> tuple[_native.Tensors, Handoff, Tree]:
     return tensors, Handoff(tensors), snapshot(out) if tensors.complete else out
 
 
+class _Filled(NamedTuple):
+    """Stands for the program of a call that a blueprint has run."""
+
+    nbytes: int
+    transport: str
+
+    def finish(self, binding: Binding, workspace: Workspace | None) -> Tree:
+        return binding.result
+
+
+_Done = tuple[CollectiveProgram | _Filled, Binding]
+
+
 class _Refused(Exception):
     """All ranks stop the call at the same point, so the group is still in step."""
 
@@ -75,9 +90,11 @@ class Calls:
         self.member = member
         self.gpu = GpuSite(member.site)
         self._wire = member.wire
-        self._programs: PlanCache[CollectiveProgram] = PlanCache(self._wire)
+        source = blueprints.source(member.site.host, member.rank, member.site.settings.ordered)
+        self._blueprints = _native.BlueprintCalls(self._wire, source)
+        self._programs: PlanCache[CollectiveProgram] = PlanCache(self._wire, self._blueprints)
         self.shortcuts = self._programs.shortcuts
-        member.on_retire += [self._programs.clear, self.gpu.release]
+        member.on_retire += [self._programs.clear, self._blueprints.clear, self.gpu.release]
 
     def collective(self, stages: Stages, x: Tree, out: Tree, async_op: bool, workspace: Workspace | None = None) -> Any:
         if async_op:
@@ -128,9 +145,7 @@ class Calls:
         program, binding = self.agree_and_run(call, None, dry=False)
         return call.returned(program.finish(binding, call.workspace))
 
-    def agree_and_run(
-        self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool
-    ) -> tuple[CollectiveProgram, Binding]:
+    def agree_and_run(self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool) -> _Done:
         """A dry run plans and binds, but moves nothing."""
         member, timeline = self.member, self.member.site.timeline
         member.check_usable(call.stages[0][0])
@@ -147,9 +162,7 @@ class Calls:
         self._wire.finished += 1
         return done
 
-    def _traced(
-        self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool
-    ) -> tuple[CollectiveProgram, Binding]:
+    def _traced(self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool) -> _Done:
         timeline, channel, name = self.member.site.timeline, self.member.channel, call_name(call.stages)
         assert timeline
         details: dict[str, Any] = {"call": self._wire.finished + 1, "bytes": 0, "transport": self.member.site.host.name}
@@ -166,12 +179,11 @@ class Calls:
             details["waited_us"] = round((self._wire.waited + channel.waited - waited) * 1e6)
             timeline.record(name, start, time.time_ns(), details)
 
-    def _negotiate(
-        self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool
-    ) -> tuple[CollectiveProgram, Binding]:
+    def _negotiate(self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool) -> _Done:
         failure, refused = call.failure, call.tensors.refused
         call.tensors.refused = False
         program, binding = bound or (None if failure or dry else self._programs.get(call.tensors, b""), None)
+        described = False
         while True:
             if program and not refused:
                 with program.placement.entered(call.handoff):
@@ -187,10 +199,26 @@ class Calls:
                         except GpuUnavailable as unavailable:
                             raise _Refused(unavailable.error) from None
                         refused = True
-            if not refused:
+            if not described:
+                if done := self._fill(call, program, refused, willing=not (failure or dry or bound or call.workspace)):
+                    return done
+            elif not refused:
                 self._wire.agree(0)
+            described = True
             program, failure = self._plan(call, program, failure, dry)
             refused, binding = False, bound[1] if bound and program and program.digest == bound[0].digest else None
+
+    def _fill(self, call: Call, stale: CollectiveProgram | None, refused: bool, willing: bool) -> _Done | None:
+        """The rounds in which blueprints are tried. Every rank takes part in them, if only to refuse."""
+        # A program that recurs is kept: another rank needs it, and would bring all back to the description round.
+        stages = call.stages if willing and not (stale and stale.recurs) else None
+        outcome = self._blueprints.negotiate(stages, call.x, call.out, call.tensors, refused)
+        if not outcome:
+            return None
+        if stale:
+            self._programs.drop(call.tensors, b"")
+        result, nbytes = outcome
+        return _Filled(nbytes, self.member.site.host.name), Binding(call.tensors, result)
 
     def _plan(
         self, call: Call, stale: CollectiveProgram | None, failure: Exception | None, dry: bool
@@ -214,7 +242,9 @@ class Calls:
             binds, calls = everyone.dry.index(True), everyone.dry.index(False)
             raise _Refused(disagreement("the call", binds, "Pipeline.bind", calls, "a collective"))
         program = self._programs.get(call.tensors, everyone.identity)
-        if not program:
+        if program:
+            program.recurs = True
+        else:
             try:
                 program = self._compile(
                     call, views or read_views(call.tensors, call.x, call.out), everyone, description

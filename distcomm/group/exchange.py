@@ -16,7 +16,7 @@ from distcomm.schedules.steps import Schedule, Topology
 
 
 @lru_cache(maxsize=64)
-def _routed(
+def routed(
     pattern: Pattern, topology: Topology, root: int, large: bool, ordered: bool, rank: int
 ) -> tuple[Schedule, Route]:
     schedule = choose(pattern, topology, root, large, ordered)
@@ -42,11 +42,12 @@ class CollectiveProgram(Program):
         self._host = _native.Exchange(own, slots, lanes.parts, batches, digest, touched)
         self._gpu_lanes = lanes if lanes.keys(on_gpu=True) else None
         self._gpu: GpuExchange | None = None
+        self.recurs = False  # a description round has led to it more than once
 
     def _route(self, lanes: Lanes, topology: Topology, on_gpu: bool) -> tuple[Schedule, Route]:
         traffic, large = lanes.traffic, lanes.longest_bytes(on_gpu) > SMALL_LANE
         ordered = self._site.settings.ordered or on_gpu
-        return _routed(traffic.pattern, topology, traffic.root, large, ordered, self._site.presence.channel.rank)
+        return routed(traffic.pattern, topology, traffic.root, large, ordered, self._site.presence.channel.rank)
 
     @property
     def transport(self) -> str:

@@ -1,8 +1,5 @@
 // The bindings. distcomm/_native.pyi describes them.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -12,67 +9,13 @@
 #include "entry.h"
 #include "instruction_set.h"
 #include "processor.h"
+#include "records.h"
 #include "replay.h"
 
 using namespace distcomm;
 using namespace nb::literals;
 
 namespace {
-
-using Triples = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig>;
-
-// Plans arrive as named tuples, and are read by the names of their fields.
-template <class T>
-T field(nb::handle record, const char* name) {
-  return nb::cast<T>(record.attr(name));
-}
-
-template <class Read>
-auto each(nb::handle records, Read read) {
-  std::vector<decltype(read(records))> all;
-  for (nb::handle record : records) all.push_back(read(record));
-  return all;
-}
-
-Dim read_dim(nb::handle record) {
-  auto dim = nb::cast<std::array<int64_t, 3>>(record);
-  return {dim[0], dim[1], dim[2]};
-}
-
-// There is a run for every tensor, so these are read by position, which is quicker.
-Run read_run(nb::handle record) {
-  auto number = [&](size_t at) { return nb::cast<int64_t>(record[at]); };
-  Run run{(int)number(0), (int)number(1), number(2), number(3), {number(4)}, {number(5)}, each(record[6], read_dim), {}};
-  if (!record[7].is_none()) {
-    auto pieces = nb::cast<Triples>(record[7]);
-    run.pieces.assign((const Piece*)pieces.data(), (const Piece*)pieces.data() + pieces.shape(0));
-  }
-  return run;
-}
-
-Step read_step(nb::handle step) {
-  auto read_source = [](nb::handle source) { return Source{nb::cast<int>(source[0]), nb::cast<int>(source[1])}; };
-  return {field<int>(step, "stage"), field<int>(step, "lane"), each(step.attr("sources"), read_source),
-          field<int>(step, "reads"), field<int>(step, "writes"), field<bool>(step, "keep"), field<int>(step, "slot"),
-          field<bool>(step, "shared"), field<std::vector<int>>(step, "remote")};
-}
-
-Receive read_receive(nb::handle receive) {
-  return {field<int>(receive, "stage"), field<int>(receive, "lane"), field<int>(receive, "peer"),
-          field<int>(receive, "form"), field<bool>(receive, "only_kept")};
-}
-
-Batch read_batch(nb::handle batch, const std::shared_ptr<const Parts>& parts) {
-  auto read_stream = [&](nb::handle record) -> std::optional<Stream> {
-    if (record.is_none()) return {};
-    auto windows = nb::cast<Triples>(record);
-    return Stream(parts, (const Window*)windows.data(), windows.shape(0));
-  };
-  auto elements = field<std::array<int64_t, 3>>(batch, "elements");
-  return {{{{elements[0]}, {elements[1]}, {elements[2]}}}, (Op)field<int>(batch, "op"), field<int>(batch, "divisor"),
-          field<int64_t>(batch, "chunk"), field<int64_t>(batch, "rounds"), field<std::vector<int64_t>>(batch, "lengths"),
-          each(batch.attr("inputs"), read_stream), each(batch.attr("outputs"), read_stream)};
-}
 
 // The process will end with `code` once the interpreter has, ahead of what other modules gave to Py_AtExit.
 void skip_exit_functions(int code) {
@@ -90,6 +33,7 @@ NB_MODULE(_native, m) {
   m.attr("IS_AMD") = is_amd();
   m.attr("IS_ZEN1") = is_zen1();
   m.attr("BANKS") = kBanks;
+  m.attr("NEW_PAGES_FROM") = kNewPagesFrom;
   m.attr("WIRE_TAGS") = kDataTag + 1;
 
   m.def("instruction_set", [] { return loops.name; });
@@ -165,12 +109,21 @@ NB_MODULE(_native, m) {
   nb::class_<Exchange>(m, "Exchange")
       .def("__init__", [](Exchange* self, nb::handle route, nb::handle slots, nb::handle parts, nb::handle batches,
                           uint64_t digest, int64_t touched_bytes) {
-        auto shared = std::make_shared<const Parts>(each(parts, [](nb::handle runs) { return Part(each(runs, read_run)); }));
-        new (self) Exchange(each(route.attr("steps"), read_step), each(route.attr("receives"), read_receive),
-                            field<int>(route, "stages"), {field<int64_t>(slots, "nbytes"), field<int64_t>(slots, "shift")},
-                            each(batches, [&](nb::handle batch) { return read_batch(batch, shared); }), digest, touched_bytes);
+        new (self) Exchange(read_exchange(route, slots, parts, batches, digest, touched_bytes));
       })
-      .def("run", exchange);
+      .def("run", [](const Exchange& self, Wire& wire, const Tensors& tensors) {
+        return exchange(self, wire, tensors.addresses.data(), tensors.in_place);
+      });
+
+  nb::class_<BlueprintCalls>(m, "BlueprintCalls")
+      .def("__init__", [](BlueprintCalls* self, Wire& wire, nb::handle source) {
+        new (self) BlueprintCalls(wire, read_blueprint_source(source));
+      }, nb::keep_alive<1, 2>())
+      .def("negotiate", [](BlueprintCalls& self, nb::handle stages, nb::handle inputs, nb::handle outputs, Tensors& tensors, bool refused) {
+        const auto [result, bytes] = self.negotiate({stages, inputs, outputs, tensors}, refused);
+        return result ? nb::object(nb::make_tuple(result, bytes)) : nb::none();
+      }, "stages"_a.none(), "inputs"_a.none(), "outputs"_a.none(), "tensors"_a, "refused"_a)
+      .def("clear", &BlueprintCalls::clear);
 
   nb::class_<Shortcut>(m, "Shortcut")
       .def(nb::init<std::shared_ptr<OverlapCheck>, Shortcut::Job, nb::object, nb::object>(), "check"_a, "job"_a,
@@ -178,8 +131,9 @@ NB_MODULE(_native, m) {
       .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a);
 
   nb::class_<Shortcuts>(m, "Shortcuts")
-      .def(nb::init<Wire*>(), "wire"_a.none(), nb::keep_alive<1, 2>())
+      .def(nb::init<Wire*, BlueprintCalls*>(), "wire"_a.none(), "blueprints"_a.none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("put", &Shortcuts::put, "signature"_a, "shortcut"_a.none())
+      .def("drop", &Shortcuts::drop)
       .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none())
       .def_ro("interrupted", &Shortcuts::interrupted);
 }

@@ -27,6 +27,12 @@ bool enter(Wire& wire, Body body) {
   }
 }
 
+Hash hash_from(const nb::bytes& signature) {
+  Hash hash;
+  memcpy(&hash, signature.c_str(), std::min(signature.size(), sizeof hash));
+  return hash;
+}
+
 }  // namespace
 
 void copy(const CopyTable& table, const Tensors& tensors) {
@@ -48,15 +54,15 @@ bool agree(Wire& wire, uint64_t digest) {
   return enter(wire, [&] { return wire.agree(digest); });
 }
 
-bool exchange(const Exchange& exchange, Wire& wire, const Tensors& tensors) {
-  return enter(wire, [&] { return exchange.run(wire, tensors.addresses.data(), tensors.in_place); });
+bool exchange(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place) {
+  return enter(wire, [&] { return exchange.run(wire, addresses, in_place); });
 }
 
 bool Shortcut::run(Wire* wire, Tensors& tensors) const {
   if (auto* table = std::get_if<0>(&job)) return copy(**table, tensors), true;
   if (auto* table = std::get_if<1>(&job)) return sum(**table, tensors), true;
   if (wire->claims || wire->running) return false;
-  tensors.refused = !exchange(*std::get<2>(job), *wire, tensors);
+  tensors.refused = !exchange(*std::get<2>(job), *wire, tensors.addresses.data(), tensors.in_place);
   wire->finished += !tensors.refused;
   return !tensors.refused;
 }
@@ -76,22 +82,25 @@ nb::object Shortcut::call(Wire* wire, Tensors& tensors, nb::handle out) const {
 }
 
 void Shortcuts::put(nb::bytes signature, nb::object shortcut) {
-  Hash key;
-  memcpy(&key, signature.c_str(), std::min(signature.size(), sizeof key));
-  const auto old = by_signature_.extract(key);  // freeing it may run any Python code, so that comes last
-  if (!shortcut.is_none()) by_signature_.emplace(key, std::move(shortcut));
+  std::swap(by_signature_[hash_from(signature)], shortcut);  // freeing the old may run any Python code, so that comes last
+}
+
+void Shortcuts::drop(nb::bytes signature) { by_signature_.extract(hash_from(signature)); }
+
+nb::object Shortcuts::attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const {
+  const auto found = by_signature_.find(tensors.signature);
+  if (found == by_signature_.end()) return blueprints_ ? blueprints_->shortcut({arguments, inputs, outputs, tensors}).result : nb::object();
+  const nb::object held = found->second;
+  return held.is_none() ? nb::object() : nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs);
 }
 
 nb::object Shortcuts::replay(nb::handle arguments, nb::handle inputs, nb::handle outputs) const {
   Tensors tensors(arguments, inputs, outputs);
-  if (const auto found = by_signature_.find(tensors.signature); found != by_signature_.end()) {
-    const nb::object held = found->second;
-    try {
-      if (nb::object result = nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs)) return result;
-    } catch (...) {
-      if (wire_) interrupted = nb::cast(std::move(tensors));
-      throw;
-    }
+  try {
+    if (nb::object result = attempt(arguments, inputs, outputs, tensors)) return result;
+  } catch (...) {
+    if (wire_) interrupted = nb::cast(std::move(tensors));
+    throw;
   }
   return nb::cast(std::move(tensors));
 }

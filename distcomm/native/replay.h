@@ -1,11 +1,9 @@
 // Runs compiled plans on a call's tensors, and takes a repeated call from its arguments to its result without Python.
 #pragma once
 
-#include <unordered_map>
 #include <variant>
 
-#include "exchange.h"
-#include "overlap.h"
+#include "blueprint_calls.h"
 #include "sum_table.h"
 
 namespace distcomm {
@@ -14,7 +12,7 @@ namespace distcomm {
 void copy(const CopyTable& table, const Tensors& tensors);
 void sum(const SumTable& table, const Tensors& tensors);
 bool agree(Wire& wire, uint64_t digest);
-bool exchange(const Exchange& exchange, Wire& wire, const Tensors& tensors);
+bool exchange(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place);
 
 // A whole plan that is one compiled call, on host memory.
 struct Shortcut {
@@ -30,19 +28,21 @@ struct Shortcut {
 
 class Shortcuts {
  public:
-  explicit Shortcuts(Wire* wire) : wire_(wire) {}  // null for local stages
-  void put(nb::bytes signature, nb::object shortcut);  // None removes it
+  Shortcuts(Wire* wire, BlueprintCalls* blueprints) : wire_(wire), blueprints_(blueprints) {}  // null for local stages
+  // A signature that Python has planned gets no blueprint, even if its shortcut is None: the digests would differ.
+  void put(nb::bytes signature, nb::object shortcut);
+  void drop(nb::bytes signature);
   nb::object replay(nb::handle arguments, nb::handle inputs, nb::handle outputs) const;
 
   // The tensors of a collective that stopped half-way. An abandoned message may yet land in a result that it allocated.
   mutable nb::object interrupted = nb::none();
 
  private:
-  struct FirstWord {
-    size_t operator()(Hash hash) const { return hash.a; }
-  };
+  nb::object attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const;
+
   Wire* wire_;
-  std::unordered_map<Hash, nb::object, FirstWord> by_signature_;
+  BlueprintCalls* blueprints_;
+  HashMap<nb::object> by_signature_;
 };
 
 }  // namespace distcomm

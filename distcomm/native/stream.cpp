@@ -94,26 +94,32 @@ bool Part::add_rows(const Segment& whole, Segments& rows) const {
   return false;
 }
 
-Stream::Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t count) : parts_(std::move(parts)) {
+Segments Stream::segments_of(const Parts& parts, const Window* windows, size_t count) {
+  Segments segments;
   int64_t position = 0;
   for (const Window* window = windows; window < windows + count; position += window->end - window->begin, ++window) {
     if (window->begin == window->end) continue;
-    const Part& part = parts_->at(window->part);
+    const Part& part = parts.at(window->part);
     if (!part.dense_) {
-      has_long_rows_ |= part.long_rows_;
-      segments_.push_back({position, window->end - window->begin, window->begin, 0, &part});
+      segments.push_back({position, window->end - window->begin, window->begin, 0, &part});
       continue;
     }
     size_t at = part.first_reaching(window->begin);
     for (int64_t begin = window->begin; begin < window->end; begin = part.reach_[at++]) {
       const Run& run = part.runs_.at(at);
       int64_t offset = (packs(run) ? run.src_offset : run.dst_offset) + begin - wire_offset(run);
-      segments_.push_back({position + begin - window->begin, std::min(window->end, part.reach_[at]) - begin, offset,
-                           packs(run) ? run.src : run.dst, nullptr});
+      segments.push_back({position + begin - window->begin, std::min(window->end, part.reach_[at]) - begin, offset,
+                          packs(run) ? run.src : run.dst, nullptr});
     }
   }
-  // A cursor may rest on this one, at the end.
-  if (!segments_.empty()) segments_.push_back({position, 0, 0, segments_.back().slot, nullptr});
+  return segments;
+}
+
+Stream::Stream(std::shared_ptr<const Parts> parts, Segments segments) : parts_(std::move(parts)), segments_(std::move(segments)) {
+  if (segments_.empty()) return;
+  for (const Segment& segment : segments_) has_long_rows_ |= segment.part && segment.part->long_rows_;
+  const Segment last = segments_.back();
+  segments_.push_back({last.position + last.bytes, 0, 0, last.slot, nullptr});  // a cursor may rest on it, at the end
 }
 
 Stream::Cursor::Cursor(const Stream& stream, int64_t position, Addresses addresses)

@@ -1,6 +1,7 @@
 // A stream is the bytes of one lane in wire order, wherever they lie in memory. It is packed and unpacked by windows.
 #pragma once
 
+#include <deque>
 #include <memory>
 
 #include "copy_table.h"
@@ -38,7 +39,7 @@ class Part {
   bool long_rows_ = true;       // each run is a plain copy of long dense rows
 };
 
-using Parts = std::vector<Part>;
+using Parts = std::deque<Part>;  // segments point into it while it grows
 
 // Bytes [begin, end) of a part.
 struct Window {
@@ -47,7 +48,9 @@ struct Window {
 
 class Stream {
  public:
-  Stream(std::shared_ptr<const Parts> parts, const Window* windows, size_t count);
+  Stream(std::shared_ptr<const Parts> parts, Segments segments);
+  Stream(const std::shared_ptr<const Parts>& parts, const Window* windows, size_t count)
+      : Stream(parts, segments_of(*parts, windows, count)) {}
 
   // Walks a stream one segment at a time.
   class Cursor {
@@ -79,6 +82,8 @@ class Stream {
   bool has_long_rows() const { return has_long_rows_; }
 
  private:
+  static Segments segments_of(const Parts& parts, const Window* windows, size_t count);
+
   std::shared_ptr<const Parts> parts_;
   Segments segments_;
   bool has_long_rows_ = false;

@@ -107,6 +107,24 @@ void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enab
   known.parameter = keep_type(parameter);
 }
 
+nb::dict in_its_order(nb::handle dict) {
+  return nb::borrow<nb::dict>(PyDict_CheckExact(dict.ptr()) ? nb::borrow(dict) : nb::handle((PyObject*)&PyDict_Type)(dict.attr("items")()));
+}
+
+std::optional<Layout> layout_of(nb::handle object) {
+  if (PyObject_TypeCheck(object.ptr(), known.ndarray)) {
+    auto* array = (PyArrayObject*)object.ptr();
+    const PyArray_Descr* dtype = PyArray_DESCR(array);
+    return Layout{kNumPy + ((uint64_t)(uint16_t)dtype->type_num << 32 | dtype->byteorder << 24), dtype->elsize, PyArray_NDIM(array),
+                  PyArray_DIMS(array), PyArray_STRIDES(array), 1, bool(PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE)};
+  }
+  if (!known.torch || !PyObject_TypeCheck(object.ptr(), known.torch)) return {};
+  DLTensor view;
+  if (known.torch_exchange->view(object.ptr(), &view)) throw nb::python_error();
+  return Layout{kTorch + ((uint64_t)view.code << 40 | (uint64_t)view.bits << 32 | view.lanes << 16 | view.device_type << 8),
+                view.bits / 8, view.ndim, view.shape, view.strides, view.bits / 8, true};
+}
+
 class Reader {
  public:
   explicit Reader(Tensors& tensors) : tensors_(tensors), hash_(tensors.signature) {}
@@ -190,8 +208,7 @@ class Reader {
   void entries(PyObject* dict, int depth) {
     open(kDict, dict, PyDict_GET_SIZE(dict), depth);
     if (!PyDict_CheckExact(dict)) identity(nb::getattr(dict, "default_factory", nb::none()).ptr());
-    // An OrderedDict keeps its order apart from the dict that it derives from.
-    nb::object plain = PyDict_CheckExact(dict) ? nb::borrow(dict) : nb::handle((PyObject*)&PyDict_Type)(nb::handle(dict).attr("items")());
+    const nb::dict plain = in_its_order(dict);
     PyObject *key, *item;
     for (Py_ssize_t at = 0; PyDict_Next(plain.ptr(), &at, &key, &item);) {
       value(key, depth);
@@ -327,9 +344,12 @@ void Tensors::append(nb::handle tree) { Reader(*this).tree(tree.ptr(), 0); }
 
 void Tensors::map_pages() const {
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE. Linux before 5.14 refuses it, and maps on first touch.
+  constexpr uintptr_t kWorthASystemCall = 32 << 10;
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
   nb::gil_scoped_release released;
-  for (Span span : spans) {
+  for (size_t slot = inputs; slot < spans.size(); ++slot) {
+    const Span span = spans[slot];
+    if (span.end - span.begin < kWorthASystemCall) continue;
     const uintptr_t first = span.begin & -page, middle = (first + (span.end - first) / 2) & -page;
     unsigned char recycled = 0;  // the allocator itself touches only the ends
     mincore((void*)middle, 1, &recycled);

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "run.h"
@@ -30,10 +32,33 @@ struct Hash {
   }
 };
 
+struct FirstWord {
+  size_t operator()(Hash hash) const { return hash.a; }
+};
+template <class Value>
+using HashMap = std::unordered_map<Hash, Value, FirstWord>;
+
 // What the reader is told by distcomm/tensors/. Each library is registered when its first tensor shows up.
 void know_basics(nb::handle ndarray, nb::handle scalar, nb::handle ragged, nb::handle adapt, int max_depth);
 bool know_cupy(nb::handle sample);  // as CuPyArray::learn_layout
 void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enabled);
+
+nb::dict in_its_order(nb::handle dict);  // an OrderedDict keeps that apart from the dict that it derives from
+
+// Of a NumPy or PyTorch tensor that the reader took. The pointers last until Python code runs.
+struct Layout {
+  uint64_t type;  // stands for the library, the device and the dtype, within this process
+  int64_t size;
+  int ndim;
+  const int64_t *shape, *strides;
+  int64_t unit;  // the bytes that a stride of 1 steps over
+  bool writable;
+};
+std::optional<Layout> layout_of(nb::handle array);
+
+// Large results are new pages. Mapping those at once is quicker than a fault for each, in which the other ranks would
+// wait too. Less memory than this is mostly recycled, and mapped already.
+constexpr int64_t kNewPagesFrom = 16 << 20;
 
 struct Span {
   uintptr_t begin, end;
@@ -50,7 +75,7 @@ class Tensors {
   // Gives the next slots to arrays that distcomm allocated.
   void append(nb::handle arrays);
   void drop_outputs();
-  void map_pages() const;  // of new, dense host arrays
+  void map_pages() const;  // of the outputs, which are new, dense host arrays
 
   Hash placement() const;
 

@@ -12,7 +12,7 @@ from distcomm import _native
 from distcomm.dtypes import find_dtype
 from distcomm.errors import DistcommError
 from distcomm.tensors.dlpack import host_array
-from distcomm.tensors.view import HOST, MAX_DIMS, Path, View
+from distcomm.tensors.view import HOST, MAX_DIMS, Path, Shape, View
 
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # each with its pinned or managed variant
 
@@ -121,13 +121,18 @@ def view_of(array: Any, path: Path, slot: int) -> View:
     return View(dtype, shape, "torch", array.get_device(), path, slot=slot, strides=strides)
 
 
-def allocator(view: View) -> Callable[[], Any]:
-    """Makes new dense arrays like `view`. A CuPy array goes on the current device."""
+def empty_and_dtype(view: View) -> tuple[Callable[[Shape, Any], Any], Any]:
+    """What makes new dense arrays of `view`'s kind, and the dtype to give it. CuPy's go on the current device."""
     if view.library == "torch":
         torch = load_torch()
         device = torch.device("cpu") if view.device == HOST else torch.device("cuda", view.device)
-        return partial(torch.empty, view.shape, dtype=getattr(torch, view.dtype.name), device=device)
-    return partial(np.empty if view.device == HOST else load_cupy().empty, view.shape, view.dtype.numpy)
+        return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device), getattr(torch, view.dtype.name)
+    return np.empty if view.device == HOST else load_cupy().empty, view.dtype.numpy
+
+
+def allocator(view: View) -> Callable[[], Any]:
+    empty, dtype = empty_and_dtype(view)
+    return partial(empty, view.shape, dtype)
 
 
 def zeros_like(view: View) -> Any:

@@ -9,11 +9,7 @@ from distcomm.tensors.ragged import Ragged, trusted_ragged
 from distcomm.tensors.trees import Tree, leaves, map_leaves, outline, rebuild
 from distcomm.tensors.view import HOST, Path, View, format_path
 
-_HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-# Large results are new pages. Mapping those at once is quicker than a fault for each, in which the other ranks would
-# wait too. Less memory than this is mostly recycled, and mapped already.
-_NEW_PAGES_FROM = 16 << 20
-_WORTH_A_SYSTEM_CALL = 32 << 10
+HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class NewResults:
@@ -27,13 +23,13 @@ class NewResults:
         self._nbytes = sum(view.nbytes for view in self.views)
         on_host = [view.nbytes if view.device == HOST else 0 for view in self.views]
         # Linux would grant each array, and kill the process once they are written.
-        if sum(on_host) > _HOST_MEMORY:
+        if sum(on_host) > HOST_MEMORY:
             raise MemoryError(
                 f"the result of {self._nbytes:,} bytes is too large to allocate: the host has less memory"
             )
         self._allocators = [allocator(view) for view in self.views]
-        large = [at for at, nbytes in enumerate(on_host) if nbytes >= _WORTH_A_SYSTEM_CALL]
-        self._to_map = large if sum(on_host) >= _NEW_PAGES_FROM else []
+        maps = sum(on_host) >= _native.NEW_PAGES_FROM
+        self._to_map = [at for at, nbytes in enumerate(on_host) if maps and nbytes]
         self.plain = all(view.offsets is None and view.library != "number" for view in self.views)
         children = (
             result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else [None]

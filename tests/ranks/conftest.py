@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from support.ranks import host_of_world_rank
 
+from distcomm.group import calls
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _learn_the_hosts():
@@ -30,6 +32,14 @@ def last(world):
     if world.size == 1:
         pytest.skip("needs two ranks")
     return world.size - 1
+
+
+@pytest.fixture
+def descriptions(monkeypatch):
+    """What this rank has said in description rounds."""
+    said, unwatched = [], calls.Descriptions
+    monkeypatch.setattr(calls, "Descriptions", lambda *given: said.append(given[1]) or unwatched(*given))
+    return said
 
 
 @pytest.fixture

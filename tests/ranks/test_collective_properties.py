@@ -6,8 +6,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support.data import DTYPES_OF_OP, FLOATS, OPS, values
-from support.kinds import MIXED
-from support.ranks import check_call
+from support.kinds import MIXED, assert_same
+from support.ranks import check_call, model_of
 from support.strategies import LENGTHS, axes, partitions, resized, shapes
 
 pytestmark = pytest.mark.mpi
@@ -63,3 +63,18 @@ def test_drawn_calls(world, kind):
             return [values(shape, dtype, (rank, i)) for i, (shape, dtype) in enumerate(specs[rank])]
 
         check_call(world, kind, name, make, layouts=(MIXED,), **options)
+
+
+def test_drawn_calls_on_the_host_need_no_description(world, kind, descriptions):
+    if kind.on_gpu:
+        pytest.skip("blueprints are for host tensors")
+    drawn = drawn_by_rank_0(world, cases(world.size, kind.dtypes))
+    descriptions.clear()
+    for name, options, specs in drawn:
+        options |= {"split_axis": options["concat_axis"]} if name == "all_to_all" else {}
+        xs = [[values(*spec, (rank, i)) for i, spec in enumerate(specs[rank])] for rank in range(world.size)]
+        expected, method = getattr(model_of(world), name)(xs, **options), getattr(world, name)
+        x = kind.make(xs[world.rank], MIXED)
+        for out in (None, kind.poisoned(expected, "offset")):
+            assert_same(method(x, **options, out=out), expected, f"{name}({options}) of {specs}")
+        assert not descriptions, (name, options, specs)

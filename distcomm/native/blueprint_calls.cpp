@@ -1,0 +1,182 @@
+#include "blueprint_calls.h"
+
+#include <utility>
+
+#include "replay.h"
+
+namespace distcomm {
+namespace {
+
+// The limits of distcomm/plan_cache.py, in which a collective takes two entries and counts each tensor twice.
+constexpr size_t kMostPlans = 256, kMostTensors = 150'000, kFewPlans = 8;
+
+nb::object plain(nb::handle value) {
+  return !PyLong_CheckExact(value.ptr()) && !PyList_CheckExact(value.ptr()) && nb::hasattr(value, "tolist") ? value.attr("tolist")() : nb::borrow(value);
+}
+
+bool read_sizes(nb::handle argument, size_t count, Lengths& sizes) {
+  const nb::object all = plain(argument);
+  if (!PyList_CheckExact(all.ptr()) && !PyTuple_CheckExact(all.ptr())) return false;
+  for (nb::handle each : all) {
+    const nb::object size = plain(each);
+    int overflow;
+    sizes.push_back(PyLong_CheckExact(size.ptr()) ? PyLong_AsLongLongAndOverflow(size.ptr(), &overflow) : -1);
+    if (sizes.back() < 0 || sizes.back() > kMostBytes) return false;
+  }
+  return sizes.size() == count;
+}
+
+// Whatever is wrong with a call is left to Python's planning, which tells the other ranks of it too.
+template <class Body>
+auto unless_it_raises(Body body) -> decltype(body()) {
+  try {
+    return body();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return {};
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Blueprint> BlueprintCalls::blueprint(nb::handle stage) {
+  const Tensors key(stage, nb::none(), nb::none());
+  if (!key.complete) return nullptr;
+  if (const auto found = blueprints_.find(key.signature); found != blueprints_.end()) return found->second.blueprint;
+  std::optional<Blueprint> drawn = source_.draw(stage);
+  const Known known{drawn ? std::make_shared<Blueprint>(std::move(*drawn)) : nullptr, key.identified};
+  HashMap<Known> dropped;  // freeing them may run any Python code, so that comes last
+  if (blueprints_.size() == kMostPlans) dropped.swap(blueprints_);
+  blueprints_.emplace(key.signature, known);
+  return known.blueprint;
+}
+
+std::optional<Filling> BlueprintCalls::read(const Call& call) {
+  const Tensors& tensors = call.tensors;
+  if (call.stages.is_none() || nb::len(call.stages) != 1 || !tensors.complete) return {};
+  if (tensors.cupy_device >= 0 || tensors.torch_device >= 0) return {};
+  return unless_it_raises([&]() -> std::optional<Filling> {
+    nb::object stage = call.stages[0];
+    const nb::handle position = PyDict_GetItem(source_.sizes_at.ptr(), nb::object(stage[0]).ptr());
+    if (!position) return {};
+    // `sizes` may change with every call, so a blueprint knows only that there are some.
+    Lengths sizes;
+    if (const size_t at = nb::cast<size_t>(position); at && !stage[at].is_none()) {
+      if (!read_sizes(stage[at], source_.size, sizes)) return {};
+      stage = nb::list(stage);
+      stage[at] = nb::tuple();
+    }
+    std::shared_ptr<Blueprint> found = blueprint(stage);
+    if (!found) return {};
+    Filling filling(std::move(found), source_.rank, source_.size);
+    if (!filling.read(call.inputs, call.outputs, tensors, sizes.empty() ? nullptr : &sizes)) return {};
+    return filling;
+  });
+}
+
+BlueprintCalls::Outcome BlueprintCalls::first_attempt(const Call& call, bool has_turn) {
+  if (const auto found = plans_.find(call.tensors.signature); found != plans_.end())
+    return run(std::shared_ptr(found->second), call, has_turn);
+  const std::optional<Filling> filling = read(call);
+  if (!filling || filling->blueprint().was_uneven) return {};
+  const auto plan = filling->fill(filling->guess(), call.tensors);
+  Outcome outcome = run(plan, call, has_turn);
+  if (outcome.result) remember(call.tensors.signature, plan);
+  return outcome;
+}
+
+BlueprintCalls::Outcome BlueprintCalls::shortcut(const Call& call) {
+  return wire_.claims || wire_.running ? Outcome{} : first_attempt(call, false);
+}
+
+BlueprintCalls::Outcome BlueprintCalls::negotiate(const Call& call, bool refused) {
+  // After a header round that this rank could not make good, the others are waiting in it.
+  const auto attempted = [&](Outcome outcome) {
+    if (!outcome.result && !std::exchange(call.tensors.refused, false)) agree(wire_, kRefusal);
+    return outcome;
+  };
+  if (!refused)
+    if (Outcome outcome = attempted(call.stages.is_none() ? Outcome{} : first_attempt(call, true)); outcome.result) return outcome;
+
+  const std::optional<Filling> filling = read(call);
+  if (!filling || !filling->blueprint().comparison) return attempted({});
+  if (!compare_lengths(*filling)) return {};
+  filling->blueprint().was_uneven = heard_ != filling->guess();
+  const auto plan = filling->fill(heard_, call.tensors);
+  Outcome outcome = attempted(run(plan, call, true));
+  if (outcome.result) remember(call.tensors.signature, plan);
+  return outcome;
+}
+
+// An all_gather of the ranks' lengths. Its header says that their calls differ in nothing else.
+bool BlueprintCalls::compare_lengths(const Filling& filling) {
+  told_ = filling.own();
+  const int64_t count = told_.size();
+  heard_.resize(source_.size * count);
+  const Element word{sizeof(int64_t)};
+  const Axis own{count, word.size()}, all{(int64_t)heard_.size(), word.size()};
+  ExchangeBuilder builder(*filling.blueprint().comparison, {{{word, word, word}, count}});
+  builder.send(0, source_.rank, {0, word, word, &own, 1, kByNumel, 0, count});
+  for (int rank = 0; rank < source_.size; ++rank) builder.keep(0, rank, {1, word, word, &all, 1, kByNumel, rank * count, (rank + 1) * count});
+  char* const addresses[] = {(char*)told_.data(), (char*)heard_.data()};
+  return exchange(builder.finish(Op::sum, 1, filling.common()), wire_, addresses, false);
+}
+
+BlueprintCalls::Outcome BlueprintCalls::run(const std::shared_ptr<FilledPlan>& plan, const Call& call, bool has_turn) {
+  if (!plan) return {};
+  Tensors& tensors = call.tensors;
+  const bool allocates = !plan->results.empty();
+  const nb::object made = allocates ? allocate(*plan, tensors) : nb::object();
+  if (allocates ? !made : !call.outputs.is_none() && !plan->check.suspects(tensors).empty()) return {};
+  // No Python code may run between this test and the exchange, or another thread could take the wire.
+  const bool may_enter = has_turn || !(wire_.claims || wire_.running);
+  if (!may_enter || !exchange(plan->exchange, wire_, tensors.addresses.data(), tensors.in_place)) {
+    tensors.refused = may_enter;
+    if (allocates) tensors.drop_outputs();
+    return {};
+  }
+  wire_.finished += !has_turn;
+
+  if (!plan->torch_outputs.empty()) {
+    nb::list written;
+    for (size_t slot : plan->torch_outputs) written.append(tensors.arrays[slot]);
+    source_.mark_written(written);
+  }
+  if (!allocates) return {nb::borrow(call.outputs), plan->moved_bytes};
+  const bool bare = call.inputs.is(tensors.arrays[0]);
+  return {bare ? tensors.arrays[1] : source_.result_tree(call.inputs, made, plan->flat), plan->moved_bytes};
+}
+
+// The list of new results, which take the next slots. Null if they are too large.
+nb::object BlueprintCalls::allocate(const FilledPlan& plan, Tensors& tensors) const {
+  if (plan.result_bytes > source_.host_memory) return {};
+  const nb::object made = unless_it_raises([&]() -> nb::object {
+    nb::list arrays;
+    for (const auto& [handling, shape] : plan.results) arrays.append(handling->empty(shape, handling->empty_dtype));
+    return std::move(arrays);
+  });
+  if (!made) return made;
+  tensors.append(made);
+  if (plan.result_bytes >= kNewPagesFrom) tensors.map_pages();
+  return made;
+}
+
+void BlueprintCalls::remember(Hash signature, std::shared_ptr<FilledPlan> plan) {
+  std::vector<std::shared_ptr<FilledPlan>> dropped;  // freed last, as above
+  while (plans_.size() >= kMostPlans || (cached_tensors_ > kMostTensors && plans_.size() > kFewPlans)) {
+    dropped.push_back(std::move(plans_.extract(by_age_.front()).mapped()));
+    cached_tensors_ -= dropped.back()->tensors;
+    by_age_.pop_front();
+  }
+  const auto [place, is_new] = plans_.try_emplace(signature);
+  if (is_new) by_age_.push_back(signature), cached_tensors_ += plan->tensors;
+  place->second.swap(plan);
+}
+
+void BlueprintCalls::clear() {
+  by_age_.clear(), cached_tensors_ = 0;
+  const auto plans = std::exchange(plans_, {});
+  const auto blueprints = std::exchange(blueprints_, {});
+}
+
+}  // namespace distcomm

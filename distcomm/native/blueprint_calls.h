@@ -1,0 +1,62 @@
+// Runs collectives from blueprints, so that new shapes need neither Python's planning nor a description round.
+#pragma once
+
+#include <deque>
+
+#include "filling.h"
+
+namespace distcomm {
+
+// As in distcomm/group/blueprints.py.
+struct BlueprintSource {
+  int rank, size;
+  nb::dict sizes_at;
+  std::function<std::optional<Blueprint>(nb::handle stage)> draw;
+  nb::object result_tree, mark_written;
+  int64_t host_memory;
+};
+
+class BlueprintCalls {
+ public:
+  struct Call {
+    nb::handle stages, inputs, outputs;
+    Tensors& tensors;
+  };
+  struct Outcome {
+    nb::object result;  // null if nothing has been moved
+    int64_t bytes = 0;
+  };
+
+  BlueprintCalls(Wire& wire, BlueprintSource source) : wire_(wire), source_(std::move(source)) {}
+
+  // At most the first header round, and only if no other call is under way. Sets tensors.refused if that fails.
+  Outcome shortcut(const Call& call);
+  // For a caller that holds the group's turn: the first header round unless it has been `refused`, and then the
+  // comparison of lengths. A rank takes part in both even if it has no blueprint, as with stages of None.
+  Outcome negotiate(const Call& call, bool refused);
+  void clear();
+
+ private:
+  struct Known {
+    std::shared_ptr<Blueprint> blueprint;  // null if Python has none for these arguments
+    std::vector<nb::object> identified;
+  };
+
+  std::shared_ptr<Blueprint> blueprint(nb::handle stage);
+  std::optional<Filling> read(const Call& call);
+  Outcome first_attempt(const Call& call, bool has_turn);
+  bool compare_lengths(const Filling& filling);
+  Outcome run(const std::shared_ptr<FilledPlan>& plan, const Call& call, bool has_turn);
+  nb::object allocate(const FilledPlan& plan, Tensors& tensors) const;
+  void remember(Hash signature, std::shared_ptr<FilledPlan> plan);
+
+  Wire& wire_;
+  const BlueprintSource source_;
+  HashMap<Known> blueprints_;
+  HashMap<std::shared_ptr<FilledPlan>> plans_;
+  std::deque<Hash> by_age_;
+  size_t cached_tensors_ = 0;
+  Lengths told_, heard_;  // members, since MPI may still use them after a comparison that was abandoned
+};
+
+}  // namespace distcomm

@@ -1,0 +1,34 @@
+// A tree of host tensors, read for filling in a blueprint.
+#pragma once
+
+#include "blueprint.h"
+
+namespace distcomm {
+
+// Of a tensor, with extents of 0 taken as 1. So no sum over ranks or tensors overflows.
+constexpr int64_t kMostBytes = 1ll << 40;
+
+struct Leaf {
+  const Handling* handling;
+  size_t first_axis;
+  int ndim;
+  int64_t numel;
+  bool dense, writable;
+};
+
+class Outline {
+ public:
+  // False if the tree holds anything that only Python can plan. Its tensors must be those from `first_slot` on.
+  bool read(nb::handle tree, const Tensors& tensors, size_t first_slot, Blueprint& blueprint);
+  const Axis* axes(const Leaf& leaf) const { return axes_.data() + leaf.first_axis; }
+
+  Hash structure;  // without the tensors. It holds no address, so ranks can compare it
+  std::vector<Leaf> leaves;
+  bool flat = true;  // no child of the root is a container or None
+
+ private:
+  friend class OutlineReader;
+  std::vector<Axis> axes_;
+};
+
+}  // namespace distcomm

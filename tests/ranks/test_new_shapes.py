@@ -1,0 +1,154 @@
+"""New shapes fill in a blueprint. The results are the model's, and the ranks need not describe their calls."""
+
+import collections
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from support.data import FLOAT8, values
+from support.kinds import MIXED, assert_same, assert_untouched
+from support.ranks import assert_still_works, model_of
+
+import distcomm as dc
+
+pytestmark = pytest.mark.mpi
+
+X = values((6, 4))
+
+
+def check(world, kind, name, xs, layout="dense", **options):
+    expected, method = getattr(model_of(world), name)(xs, **options), getattr(world, name)
+    x, out = kind.make(xs[world.rank], layout), kind.poisoned(expected)
+    assert_same(method(x, **options), expected)
+    assert_same(method(x, **options, out=out), expected)
+
+
+@pytest.mark.parametrize("rows", [3, 50_001])
+def test_lengths_that_vary_by_rank_and_by_call(world, host, descriptions, rows):
+    """The first rank's own shapes never change, so its cached plan is wrong for the others'."""
+    for step in (0, 0, 2, 1, 2, 0, 3):
+        xs = [
+            {"h": values((rows + rank * step, 3), seed=rank), "ids": values((rank * step % 3, 2), "int8", rank)}
+            for rank in range(world.size)
+        ]
+        for name in ("all_gather", "gather", "all_to_all"):
+            check(world, host, name, xs, MIXED)
+    assert not descriptions
+
+
+@pytest.mark.parametrize("given_as", [list, tuple, np.array, lambda sizes: list(np.array(sizes))])
+def test_tokens_routed_anew_in_each_call(world, descriptions, given_as):
+    for seed in range(8):
+        counts = np.random.default_rng(seed).integers(0, 5 ** (seed % 7), (world.size, world.size))
+        xs = [values((counts[rank].sum(), 2), seed=rank) for rank in range(world.size)]
+        expected = np.concatenate([np.split(x, np.cumsum(row))[world.rank] for x, row in zip(xs, counts, strict=True)])
+        assert_same(world.all_to_all(xs[world.rank], sizes=given_as(counts[world.rank].tolist())), expected)
+    assert not descriptions
+
+
+def test_in_place(world, descriptions):
+    for length in (61, 400_003):
+        xs = [values((length, 2), "int32", rank) for rank in range(world.size)]
+        x, total = xs[world.rank].copy(), model_of(world).all_reduce(xs)
+        shard = np.array_split(x, world.size)[world.rank]
+        assert_same(world.all_gather(world.reduce_scatter(x, out=shard), out=x), total)
+        assert_same(world.all_reduce(x, "max", out=x), total)
+    assert not descriptions
+
+
+def test_async_and_traced_calls(world, descriptions, shared_folder):
+    with dc.init(trace=shared_folder / "trace.json") as traced:
+        descriptions.clear()
+        for group in (world, traced):
+            for step in range(3):
+                xs = [values((5 + rank * step,), seed=rank) for rank in range(world.size)]
+                later = (world.rank + step) % 2
+                result = group.all_gather(xs[world.rank], async_op=bool(later))
+                assert_same(result.wait() if later else result, np.concatenate(xs))
+        assert not descriptions
+
+
+def test_results_keep_the_trees_types(world, descriptions):
+    for x in (
+        collections.OrderedDict(b=X, a=X[0]),
+        collections.defaultdict(list, {3: X, "é": [X[1], None, ()]}),
+        ([X], {}, X.T),
+    ):
+        assert_same(world.all_reduce(x, "max"), x)
+    assert not descriptions
+
+
+def test_dicts_in_another_order_are_matched_by_key(world, last):
+    x = collections.OrderedDict(a=X, b=X + 1)
+    if world.rank == last:
+        x.move_to_end("a")
+    assert_same(world.all_reduce(x, "min"), x)
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "odd"),
+    [
+        ("all_gather", X.view("uint8").view(FLOAT8[0]), X[:5].view("uint8").view(FLOAT8[1])),
+        ("all_gather", [X], (X[:5],)),
+        ("all_gather", {1: X}, {"1": X[:5]}),
+        ("all_gather", {1: X}, {True: X}),
+        ("all_gather", [X, X[0]], [X[0], X]),
+        ("all_to_all", X[:0], X[:0, :3]),
+        ("all_reduce", X[0, 0, ...], X[0, :1]),
+        ("all_reduce", [X, None], [None, X]),
+        ("scatter", X, X[:, None]),
+    ],
+)
+def test_a_difference_that_is_no_mere_length(world, last, name, usual, odd):
+    with pytest.raises(dc.MismatchError):
+        getattr(world, name)(odd if world.rank == last else usual)
+    assert_still_works(world)
+
+
+def test_an_out_that_fits_only_a_guess(world, host, last):
+    x = X[: 5 + (world.rank == last)]
+    out = host.poisoned(np.concatenate([x] * world.size) if world.rank == 0 else np.concatenate([X[:5]] * last + [X]))
+    with pytest.raises(ValueError if world.rank == 0 else dc.PeerError, match="shapes must match"):
+        world.all_gather(x, out=out)
+    assert_untouched(out)
+    assert_still_works(world)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "all_gather"])
+def test_calls_settle_if_one_rank_has_no_blueprint_for_some(world, host, last, descriptions, name):
+    """The other ranks pass the same in each call."""
+    expected = getattr(model_of(world), name)([X] * world.size)
+    for _ in range(4):
+        descriptions.clear()
+        for layout in ("dense", "strided"):
+            out = host.poisoned(expected, layout if world.rank == last else "dense")
+            assert_same(getattr(world, name)(X, out=out), expected)
+    assert not descriptions
+
+
+def test_one_call_without_a_blueprint_does_not_slow_later_ones(world, host, last, descriptions):
+    world.all_gather(None if world.rank == last else X)
+    assert descriptions
+    descriptions.clear()
+    for rows in range(6):
+        check(world, host, "all_gather", [X] * last + [X[:rows]])
+    assert not descriptions
+
+
+def test_more_shapes_and_arguments_than_are_cached(world, descriptions):
+    for turn in range(2):
+        for length in range(300):
+            x = np.arange(length if world.rank else 7)
+            assert len(world.all_gather(x)) == 7 + length * (world.size - 1)
+            if turn:
+                assert world.all_reduce(X, dtype=np.dtype("float64", metadata={})).dtype == np.float64
+    assert not descriptions
+
+
+def test_a_cached_plan_keeps_no_tensor(world):
+    x = {"w": X.copy()}
+    references = [weakref.ref(tree["w"]) for tree in (x, world.all_reduce(x))]
+    del x
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
