@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import accumulate, count
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -119,20 +119,6 @@ def ordinary(
             separate = peers.torch_all_reduces(job, job.gloo, exchange.outputs)
             contenders.append(Contender("gloo per tensor", separate, reset=reset))
     return exchange.case(*contenders)
-
-
-def unplanned(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:
-    """Each call's tree has a key not used before, so it is planned from nothing, as new shapes are."""
-    exchange, keys = Exchange(job, collective, shapes), count()
-    method = getattr(job.world, collective)
-    arguments = {} if collective == "all_reduce" else {"axis": None}
-
-    def first_call() -> None:
-        key = next(keys)
-        method({key: exchange.inputs}, out={key: exchange.outputs}, **arguments)
-
-    peer = peers.per_tensor(job, collective, exchange.inputs, exchange.outputs)
-    return exchange.case(Contender("distcomm", first_call), Contender("mpi4py per tensor", peer))
 
 
 def rewritten(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from distcomm.bench import collectives, kernels, pipelines, sequences
+from distcomm.bench import collectives, kernels, new_shapes, pipelines, sequences
 from distcomm.bench.case import Case, Entry, Shape
 from distcomm.bench.collectives import COLLECTIVES
 from distcomm.bench.job import Job
@@ -124,7 +124,13 @@ def _cliffs() -> Iterator[Entry]:
     for size, length in (("64MiB", 1 << 24), ("512MiB", 1 << 27)):
         yield from _each_collective(f"no out {size}", collectives.allocating, [(length,)])
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):
-        yield from _each_collective(f"first call {name}", collectives.unplanned, WORKLOADS[name]())
+        yield from _each_collective(f"first call {name}", new_shapes.first_call, WORKLOADS[name]())
+    yield from _each_collective("first call 128KiB", new_shapes.first_call, [(1 << 15,)])
+    for name in ("one_1m", "many_small", "resnet50"):
+        yield from _each_collective(f"first call in full {name}", new_shapes.first_call, WORKLOADS[name](), True)
+    for size, length in (("128KiB", 1 << 15), ("4MiB", 1 << 20)):
+        for name in ("all_gather", "all_to_all"):
+            yield _entry(f"unknown lengths {size} {name}", new_shapes.unknown_lengths, name, length)
 
 
 def _scaling() -> Iterator[Entry]:

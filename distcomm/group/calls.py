@@ -180,10 +180,9 @@ class Calls:
             timeline.record(name, start, time.time_ns(), details)
 
     def _negotiate(self, call: Call, bound: tuple[CollectiveProgram, Binding] | None, dry: bool) -> _Done:
-        failure, refused = call.failure, call.tensors.refused
+        failure, refused, compared = call.failure, call.tensors.refused, call.tensors.compared
         call.tensors.refused = False
         program, binding = bound or (None if failure or dry else self._programs.get(call.tensors, b""), None)
-        described = False
         while True:
             if program and not refused:
                 with program.placement.entered(call.handoff):
@@ -199,12 +198,12 @@ class Calls:
                         except GpuUnavailable as unavailable:
                             raise _Refused(unavailable.error) from None
                         refused = True
-            if not described:
+            if not compared:
                 if done := self._fill(call, program, refused, willing=not (failure or dry or bound or call.workspace)):
                     return done
             elif not refused:
                 self._wire.agree(0)
-            described = True
+            compared = True
             program, failure = self._plan(call, program, failure, dry)
             refused, binding = False, bound[1] if bound and program and program.digest == bound[0].digest else None
 

@@ -74,39 +74,39 @@ std::optional<Filling> BlueprintCalls::read(const Call& call) {
   });
 }
 
-BlueprintCalls::Outcome BlueprintCalls::first_attempt(const Call& call, bool has_turn) {
-  if (const auto found = plans_.find(call.tensors.signature); found != plans_.end())
-    return run(std::shared_ptr(found->second), call, has_turn);
-  const std::optional<Filling> filling = read(call);
-  if (!filling || filling->blueprint().was_uneven) return {};
-  const auto plan = filling->fill(filling->guess(), call.tensors);
-  Outcome outcome = run(plan, call, has_turn);
-  if (outcome.result) remember(call.tensors.signature, plan);
-  return outcome;
-}
-
-BlueprintCalls::Outcome BlueprintCalls::shortcut(const Call& call) {
-  return wire_.claims || wire_.running ? Outcome{} : first_attempt(call, false);
+nb::object BlueprintCalls::shortcut(const Call& call) {
+  if (wire_.claims || wire_.running) return {};
+  const Running running(wire_);  // between rounds too, where Python code may run
+  nb::object result = negotiate(call, false).result;
+  call.tensors.refused = call.tensors.compared = !result;
+  wire_.finished += bool(result);
+  return result;
 }
 
 BlueprintCalls::Outcome BlueprintCalls::negotiate(const Call& call, bool refused) {
-  // After a header round that this rank could not make good, the others are waiting in it.
-  const auto attempted = [&](Outcome outcome) {
-    if (!outcome.result && !std::exchange(call.tensors.refused, false)) agree(wire_, kRefusal);
+  const auto cached = refused || call.stages.is_none() ? plans_.end() : plans_.find(call.tensors.signature);
+  if (cached != plans_.end()) {
+    if (Outcome outcome = run(std::shared_ptr(cached->second), call); outcome.result) return outcome;
+    refused = true;
+  }
+  const std::optional<Filling> filling = read(call);
+  const auto attempt = [&](const Lengths& everyone) {
+    const std::shared_ptr<FilledPlan> plan = filling->fill(everyone, call.tensors);
+    Outcome outcome = plan ? run(plan, call) : refuse();
+    if (outcome.result) remember(call.tensors.signature, plan);
     return outcome;
   };
   if (!refused)
-    if (Outcome outcome = attempted(call.stages.is_none() ? Outcome{} : first_attempt(call, true)); outcome.result) return outcome;
+    if (Outcome outcome = filling && !filling->blueprint().was_uneven ? attempt(filling->guess()) : refuse(); outcome.result)
+      return outcome;
 
-  const std::optional<Filling> filling = read(call);
-  if (!filling || !filling->blueprint().comparison) return attempted({});
+  if (!filling || !filling->blueprint().comparison) return refuse();
   if (!compare_lengths(*filling)) return {};
   filling->blueprint().was_uneven = heard_ != filling->guess();
-  const auto plan = filling->fill(heard_, call.tensors);
-  Outcome outcome = attempted(run(plan, call, true));
-  if (outcome.result) remember(call.tensors.signature, plan);
-  return outcome;
+  return attempt(heard_);
 }
+
+BlueprintCalls::Outcome BlueprintCalls::refuse() { return agree(wire_, kRefusal), Outcome{}; }
 
 // An all_gather of the ranks' lengths. Its header says that their calls differ in nothing else.
 bool BlueprintCalls::compare_lengths(const Filling& filling) {
@@ -122,21 +122,15 @@ bool BlueprintCalls::compare_lengths(const Filling& filling) {
   return exchange(builder.finish(Op::sum, 1, filling.common()), wire_, addresses, false);
 }
 
-BlueprintCalls::Outcome BlueprintCalls::run(const std::shared_ptr<FilledPlan>& plan, const Call& call, bool has_turn) {
-  if (!plan) return {};
+BlueprintCalls::Outcome BlueprintCalls::run(const std::shared_ptr<FilledPlan>& plan, const Call& call) {
   Tensors& tensors = call.tensors;
   const bool allocates = !plan->results.empty();
   const nb::object made = allocates ? allocate(*plan, tensors) : nb::object();
-  if (allocates ? !made : !call.outputs.is_none() && !plan->check.suspects(tensors).empty()) return {};
-  // No Python code may run between this test and the exchange, or another thread could take the wire.
-  const bool may_enter = has_turn || !(wire_.claims || wire_.running);
-  if (!may_enter || !exchange(plan->exchange, wire_, tensors.addresses.data(), tensors.in_place)) {
-    tensors.refused = may_enter;
+  if (allocates ? !made : !call.outputs.is_none() && !plan->check.suspects(tensors).empty()) return refuse();
+  if (!exchange(plan->exchange, wire_, tensors.addresses.data(), tensors.in_place)) {
     if (allocates) tensors.drop_outputs();
     return {};
   }
-  wire_.finished += !has_turn;
-
   if (!plan->torch_outputs.empty()) {
     nb::list written;
     for (size_t slot : plan->torch_outputs) written.append(tensors.arrays[slot]);

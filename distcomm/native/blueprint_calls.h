@@ -29,11 +29,11 @@ class BlueprintCalls {
 
   BlueprintCalls(Wire& wire, BlueprintSource source) : wire_(wire), source_(std::move(source)) {}
 
-  // At most the first header round, and only if no other call is under way. Sets tensors.refused if that fails.
-  Outcome shortcut(const Call& call);
   // For a caller that holds the group's turn: the first header round unless it has been `refused`, and then the
   // comparison of lengths. A rank takes part in both even if it has no blueprint, as with stages of None.
   Outcome negotiate(const Call& call, bool refused);
+  // The same for a new call, unless another is under way. Gives the result, or null.
+  nb::object shortcut(const Call& call);
   void clear();
 
  private:
@@ -44,9 +44,10 @@ class BlueprintCalls {
 
   std::shared_ptr<Blueprint> blueprint(nb::handle stage);
   std::optional<Filling> read(const Call& call);
-  Outcome first_attempt(const Call& call, bool has_turn);
   bool compare_lengths(const Filling& filling);
-  Outcome run(const std::shared_ptr<FilledPlan>& plan, const Call& call, bool has_turn);
+  // Each of these two is one header round.
+  Outcome run(const std::shared_ptr<FilledPlan>& plan, const Call& call);
+  Outcome refuse();
   nb::object allocate(const FilledPlan& plan, Tensors& tensors) const;
   void remember(Hash signature, std::shared_ptr<FilledPlan> plan);
 

@@ -62,6 +62,7 @@ NB_MODULE(_native, m) {
       .def_ro("movable", &Tensors::movable)
       .def_ro("cupy_device", &Tensors::cupy_device)
       .def_ro("torch_device", &Tensors::torch_device)
+      .def_ro("compared", &Tensors::compared)
       .def_rw("refused", &Tensors::refused);
 
   nb::class_<OverlapCheck>(m, "OverlapCheck")

@@ -12,11 +12,7 @@ constexpr int64_t kWorthReleasingGil = 256 << 10;
 // Runs `body` as the one thread inside the wire, without the GIL.
 template <class Body>
 bool enter(Wire& wire, Body body) {
-  struct Leave {
-    Wire& wire;
-    ~Leave() { wire.running = false; }
-  } leave{wire};
-  wire.running = true;
+  const Running running(wire);
   nb::gil_scoped_release released;
   try {
     return body();
@@ -89,7 +85,7 @@ void Shortcuts::drop(nb::bytes signature) { by_signature_.extract(hash_from(sign
 
 nb::object Shortcuts::attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const {
   const auto found = by_signature_.find(tensors.signature);
-  if (found == by_signature_.end()) return blueprints_ ? blueprints_->shortcut({arguments, inputs, outputs, tensors}).result : nb::object();
+  if (found == by_signature_.end()) return blueprints_ ? blueprints_->shortcut({arguments, inputs, outputs, tensors}) : nb::object();
   const nb::object held = found->second;
   return held.is_none() ? nb::object() : nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs);
 }

@@ -1,12 +1,25 @@
 // Runs compiled plans on a call's tensors, and takes a repeated call from its arguments to its result without Python.
 #pragma once
 
+#include <utility>
 #include <variant>
 
 #include "blueprint_calls.h"
 #include "sum_table.h"
 
 namespace distcomm {
+
+// While one exists, no other thread starts a call.
+class Running {
+ public:
+  explicit Running(Wire& wire) : wire_(wire), before_(std::exchange(wire.running, true)) {}
+  Running(const Running&) = delete;
+  ~Running() { wire_.running = before_; }
+
+ private:
+  Wire& wire_;
+  bool before_;
+};
 
 // These release the GIL while they work.
 void copy(const CopyTable& table, const Tensors& tensors);

@@ -91,6 +91,7 @@ class Tensors {
   int cupy_device = -1, torch_device = -1;  // the GPU of the last tensor of each library that is on one
   bool in_place = false;
   bool refused = false;  // this call has had a header round already, which failed
+  bool compared = false;  // and so did the round in which ranks compare lengths
 
  private:
   friend class Reader;
