@@ -96,12 +96,13 @@ BlueprintCalls::Outcome BlueprintCalls::negotiate(const Call& call, bool refused
     if (outcome.result) remember(call.tensors.signature, plan);
     return outcome;
   };
-  if (!refused)
-    if (Outcome outcome = filling && !filling->blueprint().was_uneven ? attempt(filling->guess()) : refuse(); outcome.result)
-      return outcome;
+  // Where a guess would probably be wrong, the comparison is tried as the first round too.
+  const bool compares_first = !refused && filling && filling->blueprint().was_uneven;
+  if (!refused && !compares_first)
+    if (Outcome outcome = filling ? attempt(filling->guess()) : refuse(); outcome.result) return outcome;
 
   if (!filling || !filling->blueprint().comparison) return refuse();
-  if (!compare_lengths(*filling)) return {};
+  if (!(compares_first && compare_lengths(*filling)) && !compare_lengths(*filling)) return {};
   filling->blueprint().was_uneven = heard_ != filling->guess();
   return attempt(heard_);
 }

@@ -14,7 +14,7 @@ class HeaderTags {
   static constexpr int kDigests = 256;  // as many as distcomm/plan_cache.py keeps collectives
   static constexpr int kCount = 2 * (1 + kDigests);
 
-  // For any other digest, which must then be the header's content.
+  // For any other digest, which must then be in the header.
   int plain() const { return tag(0); }
   int of(uint64_t digest) const {
     const auto found = numbers_.find(digest);

@@ -1,5 +1,7 @@
 #include "leaders.h"
 
+#include <cstring>
+
 #include "instruction_set.h"
 
 namespace distcomm {
@@ -8,14 +10,15 @@ bool Leaders::agree(uint64_t digest) { return disseminate(digest, tags_.of(diges
 
 bool Leaders::agree(uint64_t digest, std::vector<Outgoing>& sends, std::vector<Incoming>& receives) {
   const int tag = tags_.of(digest);
-  if (tag == tags_.plain()) return disseminate(digest, tag, {}, {});
-  const Outgoing rider = cut_rider(sends, at(1));
-  const Incoming wanted = cut_rider(receives, at(-1));
-  // It may be bound for an output. Between two ranks its arrival is the agreement; among more, another may yet refuse.
+  const bool plain = tag == tags_.plain();
+  const Outgoing rider = cut_rider(sends, at(1), plain);
+  const Incoming wanted = cut_rider(receives, at(-1), plain);
+  // It may be bound for an output. Between two ranks its arrival under the digest's own tag is the agreement. Among
+  // more, another may yet refuse.
   Incoming awaited = wanted;
-  if (!paired()) awaited.data = layout_.spare;
+  if (plain || !paired()) awaited.data = layout_.spare + plain * sizeof digest;
   if (!disseminate(digest, tag, rider, awaited)) return false;
-  if (wanted.bytes && !paired()) loops.move_bytes(wanted.data, awaited.data, wanted.bytes, false);
+  if (wanted.bytes && awaited.data != wanted.data) loops.move_bytes(wanted.data, awaited.data, wanted.bytes, false);
   return true;
 }
 
@@ -25,9 +28,10 @@ int Leaders::rider_length(int chunk_bytes) const {
 }
 
 template <class Chunk>
-Chunk Leaders::cut_rider(std::vector<Chunk>& chunks, int peer) const {
+Chunk Leaders::cut_rider(std::vector<Chunk>& chunks, int peer, bool in_letter) const {
   const auto chunk = std::find_if(chunks.begin(), chunks.end(), [&](Chunk each) { return each.peer == peer; });
-  if (chunk == chunks.end()) return {};
+  // Copying only the start of a chunk into a letter would not spare the rest its wait.
+  if (chunk == chunks.end() || (in_letter && chunk->bytes + (int)sizeof(uint64_t) > longest_letter())) return {};
   Chunk rider = *chunk;
   rider.bytes = rider_length(chunk->bytes);
   chunk->data += rider.bytes, chunk->bytes -= rider.bytes;
@@ -38,16 +42,26 @@ Chunk Leaders::cut_rider(std::vector<Chunk>& chunks, int peer) const {
 bool Leaders::disseminate(uint64_t digest, int tag, Outgoing rider, Incoming awaited) {
   for (int distance = 1; distance < count(); distance *= 2, rider = {}, awaited = {}) {
     told_ = heard_ = digest;
+    const bool by_letter = distance == 1 && tag == tags_.plain();
+    if (by_letter) rider = write_letter(digest, rider), awaited = {layout_.spare, longest_letter(), 0, 0};
     if (!rider.bytes) rider.data = (const char*)&told_, rider.bytes = sizeof told_;
     if (!awaited.bytes) awaited.data = (char*)&heard_, awaited.bytes = sizeof heard_;
     messages_.receive(awaited.data, awaited.bytes, at(-distance), tag, received_);
     messages_.send(rider.data, rider.bytes, at(distance), tag, false, sent_);
-    if (!await_header(at(-distance)) || heard_ != digest) digest = kRefusal, tag = tags_.plain();
+    const bool same_tag = await_header(at(-distance));
+    if (by_letter) memcpy(&heard_, layout_.spare, sizeof heard_);
+    if (!same_tag || heard_ != digest) digest = kRefusal, tag = tags_.plain();
     waiter_.until_done(sent_);
   }
   if (digest != kRefusal && tag == tags_.plain()) tags_.learn(digest);
   tags_.end_round();
   return digest != kRefusal;
+}
+
+Outgoing Leaders::write_letter(uint64_t digest, Outgoing rider) {
+  letter_.assign((const char*)&digest, (const char*)(&digest + 1));
+  letter_.insert(letter_.end(), rider.data, rider.data + rider.bytes);
+  return {letter_.data(), (int)letter_.size(), rider.peer};
 }
 
 // False if the header has another tag than the receive that was posted for it. It is then discarded.

@@ -35,7 +35,10 @@ class Leaders {
   bool paired() const { return count() == 2; }
   int at(int distance) const { return layout_.ranks[(layout_.own + count() + distance) % count()]; }
   template <class Chunk>
-  Chunk cut_rider(std::vector<Chunk>& chunks, int peer) const;
+  Chunk cut_rider(std::vector<Chunk>& chunks, int peer, bool in_letter) const;
+  // A digest with no tag of its own travels in a letter: one message, with a copy of the rider behind the digest.
+  int longest_letter() const { return layout_.rider_bytes + Messages::kCrumb; }
+  Outgoing write_letter(uint64_t digest, Outgoing rider);
   bool disseminate(uint64_t digest, int tag, Outgoing rider, Incoming awaited);
   bool await_header(int peer);
 
@@ -45,6 +48,7 @@ class Leaders {
   HeaderTags tags_;
   Parcel sent_, received_;
   uint64_t told_ = kRefusal, heard_ = kRefusal;  // the content of headers that carry no chunk
+  std::vector<char> letter_;
 };
 
 }  // namespace distcomm

@@ -152,3 +152,23 @@ def test_a_cached_plan_keeps_no_tensor(world):
     del x
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("rider", [1 << 10, 63 << 10])
+def test_first_chunks_around_the_longest_that_a_header_carries(world, host, rider):
+    for extra in (-1, 0, 1, 247, 248, 249, 256, 257):
+        xs = [values((rider + extra,), "uint8", rank) for rank in range(world.size)]
+        for name, layout in (("all_gather", "dense"), ("all_reduce", "dense"), ("all_gather", "strided")):
+            # A key of its own gives each call a digest that has no tag yet.
+            check(world, host, name, [{f"{layout}{extra}": x} for x in xs], layout)
+
+
+@pytest.mark.parametrize("length", [3, 100_003])
+def test_a_mismatch_between_calls_that_are_new_to_all(world, host, last, length):
+    x = values((length,), "int32" if world.rank == last else "float32")
+    for name, result in (("all_reduce", x), ("all_gather", np.tile(x, world.size))):
+        out = host.poisoned(result)
+        with pytest.raises(dc.MismatchError):
+            getattr(world, name)(x, out=out)
+        assert_untouched(out)
+    assert_still_works(world)
