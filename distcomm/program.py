@@ -24,11 +24,11 @@ class Workspace:
 
     def __init__(self, keeps_results: bool = False) -> None:
         self._spare: list[Any] = []
-        self._keeps_results = keeps_results  # they only feed the next segment, within the group's turn
+        self.keeps_results = keeps_results  # they only feed the next segment, within the group's turn
         self._results: tuple[NewResults, list[Any]] | None = None
 
     def allocate(self, results: NewResults) -> list[Any]:
-        if not self._keeps_results or any(view.device != HOST for view in results.views):
+        if not self.keeps_results or any(view.device != HOST for view in results.views):
             return results.allocate()
         if not self._results or self._results[0] is not results:
             self._results = results, results.allocate()

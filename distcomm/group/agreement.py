@@ -10,16 +10,18 @@ from distcomm.errors import PeerError, name_ranks
 from distcomm.plan.matching import disagreement
 from distcomm.transports.mpi import Channel
 
-_SUMMARY = struct.Struct("16sq")  # a description's hash and length; a byte for `dry` follows
+_SUMMARY = struct.Struct("16sq")  # a description's hash and length; a byte of flags follows
 
 
 class Descriptions:
     """What every rank said. Ranks that said the same share one copy, and it travels once."""
 
-    def __init__(self, channel: Channel, own: bytes, dry: bool = False) -> None:
-        heard = channel.all_gather_fixed(_SUMMARY.pack(blake2b(own, digest_size=16).digest(), len(own)) + bytes([dry]))
+    def __init__(self, channel: Channel, own: bytes, dry: bool = False, insisted: bool = False) -> None:
+        summary = _SUMMARY.pack(blake2b(own, digest_size=16).digest(), len(own))
+        heard = channel.all_gather_fixed(summary + bytes([dry + 2 * insisted]))
         # Whether a rank only plans is no part of the digest, so that a bound step matches an ordinary call.
-        summaries, self.dry = [each[:-1] for each in heard], [bool(each[-1]) for each in heard]
+        summaries, self.dry = [each[:-1] for each in heard], [bool(each[-1] & 1) for each in heard]
+        self.insisted = any(each[-1] & 2 for each in heard)  # some rank declined a blueprint that it might have used
         speakers: dict[bytes, int] = {}
         self.speaker = [speakers.setdefault(summary, rank) for rank, summary in enumerate(summaries)]
         self.identity = blake2b(b"".join(summaries), digest_size=16).digest()

@@ -6,7 +6,7 @@ It is read off the plan for one sample tensor. A call that does not fit it, as n
 from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from distcomm.dtypes import DTYPES, DType
 from distcomm.group.agreement import describe
@@ -27,7 +27,7 @@ from distcomm.transports.host import HostTransport, Slots
 
 _AXES = ("axis", "split_axis", "concat_axis")
 _NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES.values())}
-_NAMES = ("all_reduce", "reduce", "reduce_scatter", "all_gather", "gather", "broadcast", "scatter", "all_to_all")
+_NAMES = (*get_args(Pattern), "all_gather_object")
 
 
 class Way(NamedTuple):
@@ -109,9 +109,17 @@ def _draw(host: HostTransport, rank: int, ordered: bool, stage: Sequence[Any]) -
             check_reducible(view, arguments["op"])
         traffic, result = sample(view.dtype), view.result((), dtype=result_dtype(view, cast))
         sent = traffic.sources[0].dtype if traffic.sources else view.dtype
+        empty, empty_dtype = empty_and_dtype(result)
         return Handling(
-            *(_NUMBERS[view.dtype], _NUMBERS[result.dtype], view.element, sent.element, result.element),
-            *(next(iter(traffic.longest)).elements, view.library == "torch", *empty_and_dtype(result)),
+            dtype=_NUMBERS[view.dtype],
+            result_dtype=_NUMBERS[result.dtype],
+            stored=view.element,
+            sent=sent.element,
+            result=result.element,
+            elements=next(iter(traffic.longest)).elements,
+            is_torch=view.library == "torch",
+            empty=empty,
+            empty_dtype=empty_dtype,
         )
 
     def ways(pattern: Pattern, root: int) -> Ways:

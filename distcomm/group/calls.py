@@ -30,6 +30,9 @@ from distcomm.tensors.trees import Tree, leaves, read_views, snapshot
 from distcomm.tensors.view import HOST
 
 _Tensors = _native.Tensors
+# A program gives way to a blueprint. But if it is then needed again, some rank alternates between calls that have one
+# and calls that do not, and only full plans for all of them end the description rounds. The limit lets that pass.
+_INSISTENCE = 8
 
 
 class Call(NamedTuple):
@@ -199,7 +202,7 @@ class Calls:
                             raise _Refused(unavailable.error) from None
                         refused = True
             if not compared:
-                if done := self._fill(call, program, refused, willing=not (failure or dry or bound or call.workspace)):
+                if done := self._fill(call, program, refused, willing=not (failure or dry or bound)):
                     return done
             elif not refused:
                 self._wire.agree(0)
@@ -209,8 +212,8 @@ class Calls:
 
     def _fill(self, call: Call, stale: CollectiveProgram | None, refused: bool, willing: bool) -> _Done | None:
         """The rounds in which blueprints are tried. Every rank takes part in them, if only to refuse."""
-        # A program that recurs is kept: another rank needs it, and would bring all back to the description round.
-        stages = call.stages if willing and not (stale and stale.recurs) else None
+        declines = (stale and stale.insistence) or (call.workspace and call.workspace.keeps_results)
+        stages = call.stages if willing and not declines else None
         outcome = self._blueprints.negotiate(stages, call.x, call.out, call.tensors, refused)
         if not outcome:
             return None
@@ -234,16 +237,20 @@ class Calls:
                     description = describe(call=name, arguments=arguments, tree=encode(tree))
             except Exception as error:
                 failure = error
-        everyone = Descriptions(self.member.channel, describe_failure(failure) if failure else description, dry)
+        insisted = bool(stale and stale.insistence)
+        if stale:
+            stale.insistence -= insisted
+        own = describe_failure(failure) if failure else description
+        everyone = Descriptions(self.member.channel, own, dry, insisted)
         if failure:
             raise _Refused(failure)
         if len(set(everyone.dry)) > 1 and not any(fields.get("error") for fields in everyone.read()):
             binds, calls = everyone.dry.index(True), everyone.dry.index(False)
             raise _Refused(disagreement("the call", binds, "Pipeline.bind", calls, "a collective"))
         program = self._programs.get(call.tensors, everyone.identity)
-        if program:
-            program.recurs = True
-        else:
+        if program and not everyone.insisted:
+            program.insistence = _INSISTENCE
+        if not program:
             try:
                 program = self._compile(
                     call, views or read_views(call.tensors, call.x, call.out), everyone, description

@@ -42,7 +42,7 @@ class CollectiveProgram(Program):
         self._host = _native.Exchange(own, slots, lanes.parts, batches, digest, touched)
         self._gpu_lanes = lanes if lanes.keys(on_gpu=True) else None
         self._gpu: GpuExchange | None = None
-        self.recurs = False  # a description round has led to it more than once
+        self.insistence = 0  # how many more times it declines a blueprint
 
     def _route(self, lanes: Lanes, topology: Topology, on_gpu: bool) -> tuple[Schedule, Route]:
         traffic, large = lanes.traffic, lanes.longest_bytes(on_gpu) > SMALL_LANE

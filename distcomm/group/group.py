@@ -8,7 +8,7 @@ from distcomm.group.calls import Calls
 from distcomm.group.entries import heard_by_all, plain_collective
 from distcomm.group.member import Member
 from distcomm.group.messenger import Messenger
-from distcomm.group.objects import pickled, unpickled
+from distcomm.group.objects import each_unpickled, pickled, pickled_with_length, unpickled
 from distcomm.group.splitting import split_site
 from distcomm.group.startup import Site, join
 from distcomm.group.work import Work, finished_work
@@ -411,8 +411,8 @@ class Group:
     @heard_by_all
     def all_gather_object(self, obj: object, *, async_op: bool = False) -> Any:
         """Every rank's picklable object."""
-        stages = (("all_gather_object",),)
-        return self._calls.converted(stages, lambda: pickled(obj), lambda each: list(map(unpickled, each)), async_op)
+        stages = (("all_gather_object", None, False),)
+        return self._calls.converted(stages, lambda: pickled_with_length(obj), each_unpickled, async_op)
 
     @overload
     def broadcast_object(self, obj: object, root: int = 0, *, async_op: Literal[False] = False) -> Any: ...

@@ -1,9 +1,13 @@
 """Python objects as tensors of bytes, for the two calls that pickle."""
 
 import pickle
+import struct
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+
+_LENGTH = struct.Struct("q")
 
 
 def pickled(value: object) -> Any:
@@ -19,3 +23,15 @@ def unpickled(data: Any) -> Any:
     except Exception as error:
         error.add_note("distcomm: an object that arrived cannot be unpickled on this rank")
         raise
+
+
+def pickled_with_length(value: object) -> list[Any]:
+    """The length goes as bytes too, since each dtype takes a round of its own."""
+    data = pickled(value)
+    return [data, np.frombuffer(_LENGTH.pack(len(data)), np.uint8)]
+
+
+def each_unpickled(gathered: list[Any]) -> list[Any]:
+    data, lengths = gathered
+    bounds = accumulate((length for (length,) in _LENGTH.iter_unpack(lengths)), initial=0)
+    return [unpickled(data[start:end]) for start, end in pairwise(bounds)]

@@ -7,11 +7,12 @@
 namespace distcomm {
 namespace {
 
-// The limits of distcomm/plan_cache.py, in which a collective takes two entries and counts each tensor twice.
-constexpr size_t kMostPlans = 256, kMostTensors = 150'000, kFewPlans = 8;
+constexpr size_t kMostBlueprints = 256, kMostPlans = 256, kMostSlices = 150'000;
+constexpr size_t kFewPlans = 8;  // these always fit, or the calls of one training step could evict each other
 
 nb::object plain(nb::handle value) {
-  return !PyLong_CheckExact(value.ptr()) && !PyList_CheckExact(value.ptr()) && nb::hasattr(value, "tolist") ? value.attr("tolist")() : nb::borrow(value);
+  const bool is_plain = PyLong_CheckExact(value.ptr()) || PyList_CheckExact(value.ptr()) || !nb::hasattr(value, "tolist");
+  return is_plain ? nb::borrow(value) : value.attr("tolist")();
 }
 
 bool read_sizes(nb::handle argument, size_t count, Lengths& sizes) {
@@ -46,7 +47,7 @@ std::shared_ptr<Blueprint> BlueprintCalls::blueprint(nb::handle stage) {
   std::optional<Blueprint> drawn = source_.draw(stage);
   const Known known{drawn ? std::make_shared<Blueprint>(std::move(*drawn)) : nullptr, key.identified};
   HashMap<Known> dropped;  // freeing them may run any Python code, so that comes last
-  if (blueprints_.size() == kMostPlans) dropped.swap(blueprints_);
+  if (blueprints_.size() == kMostBlueprints) dropped.swap(blueprints_);
   blueprints_.emplace(key.signature, known);
   return known.blueprint;
 }
@@ -83,6 +84,7 @@ nb::object BlueprintCalls::shortcut(const Call& call) {
   return result;
 }
 
+// Every rank must count the same header rounds: two that fail, or else one more after a comparison that succeeded.
 BlueprintCalls::Outcome BlueprintCalls::negotiate(const Call& call, bool refused) {
   const auto cached = refused || call.stages.is_none() ? plans_.end() : plans_.find(call.tensors.signature);
   if (cached != plans_.end()) {
@@ -102,7 +104,9 @@ BlueprintCalls::Outcome BlueprintCalls::negotiate(const Call& call, bool refused
     if (Outcome outcome = filling ? attempt(filling->guess()) : refuse(); outcome.result) return outcome;
 
   if (!filling || !filling->blueprint().comparison) return refuse();
-  if (!(compares_first && compare_lengths(*filling)) && !compare_lengths(*filling)) return {};
+  bool compared = compares_first && compare_lengths(*filling);
+  if (!compared) compared = compare_lengths(*filling);  // the second round
+  if (!compared) return {};
   filling->blueprint().was_uneven = heard_ != filling->guess();
   return attempt(heard_);
 }
@@ -158,18 +162,19 @@ nb::object BlueprintCalls::allocate(const FilledPlan& plan, Tensors& tensors) co
 
 void BlueprintCalls::remember(Hash signature, std::shared_ptr<FilledPlan> plan) {
   std::vector<std::shared_ptr<FilledPlan>> dropped;  // freed last, as above
-  while (plans_.size() >= kMostPlans || (cached_tensors_ > kMostTensors && plans_.size() > kFewPlans)) {
+  while (plans_.size() >= kMostPlans || (cached_slices_ > kMostSlices && plans_.size() > kFewPlans)) {
     dropped.push_back(std::move(plans_.extract(by_age_.front()).mapped()));
-    cached_tensors_ -= dropped.back()->tensors;
+    cached_slices_ -= dropped.back()->slices;
     by_age_.pop_front();
   }
   const auto [place, is_new] = plans_.try_emplace(signature);
-  if (is_new) by_age_.push_back(signature), cached_tensors_ += plan->tensors;
+  if (is_new) by_age_.push_back(signature);
+  cached_slices_ += plan->slices - (is_new ? 0 : place->second->slices);
   place->second.swap(plan);
 }
 
 void BlueprintCalls::clear() {
-  by_age_.clear(), cached_tensors_ = 0;
+  by_age_.clear(), cached_slices_ = 0;
   const auto plans = std::exchange(plans_, {});
   const auto blueprints = std::exchange(blueprints_, {});
 }

@@ -23,7 +23,7 @@ class BlueprintCalls {
     Tensors& tensors;
   };
   struct Outcome {
-    nb::object result;  // null if nothing has been moved
+    nb::object result;  // null if the ranks must describe their calls. None is a result
     int64_t bytes = 0;
   };
 
@@ -56,7 +56,7 @@ class BlueprintCalls {
   HashMap<Known> blueprints_;
   HashMap<std::shared_ptr<FilledPlan>> plans_;
   std::deque<Hash> by_age_;
-  size_t cached_tensors_ = 0;
+  size_t cached_slices_ = 0;
   Lengths told_, heard_;  // members, since MPI may still use them after a comparison that was abandoned
 };
 

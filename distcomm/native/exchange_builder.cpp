@@ -50,6 +50,7 @@ void ExchangeBuilder::append(Lane& lane, Side side, const Slice& slice) {
   }
   const bool by_numel = slice.axis == kByNumel;
   const int64_t bytes = by_numel ? (slice.end - slice.begin) * size : wire_stride;
+  ++slices_;
   if (!bytes) return;
   const int64_t offset = by_numel ? 0 : slice.begin * slice.axes[slice.axis].stride, skipped = by_numel ? slice.begin * size : 0;
   if (slice.stored == slice.on_wire && (!ndim || (ndim == 1 && dims[0].src == size))) {

@@ -49,6 +49,7 @@ class ExchangeBuilder {
   void send(size_t batch, int lane, const Slice& slice) { add(batch, kSent, lane, slice); }
   void keep(size_t batch, int lane, const Slice& slice) { add(batch, kKept, lane, slice); }
   int64_t bytes() const { return std::max(bytes_[kSent], bytes_[kKept]); }
+  size_t slices() const { return slices_; }
   Exchange finish(Op op, int divisor, uint64_t digest);
 
  private:
@@ -71,6 +72,7 @@ class ExchangeBuilder {
   std::vector<Draft> drafts_;
   std::shared_ptr<Parts> parts_;  // made for the first slice that is not a plain dense copy
   int64_t bytes_[2] = {};
+  size_t slices_ = 0;
 };
 
 }  // namespace distcomm

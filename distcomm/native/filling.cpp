@@ -89,7 +89,8 @@ class Filling::Writer {
     digest.add(everyone_.data(), everyone_.size() * sizeof(int64_t));
     return std::make_shared<FilledPlan>(FilledPlan{
         builder.finish(plan_.op, plan_.divisor, digest.a | 1), OverlapCheck(std::move(aliases_)), std::move(results_),
-        std::move(torch_outputs_), result_bytes_, builder.bytes(), count, call_.inputs_.flat, call_.blueprint_, tensors.identified});
+        std::move(torch_outputs_), result_bytes_, builder.bytes(), builder.slices(),
+        call_.inputs_.flat, call_.blueprint_, tensors.identified});
   }
 
  private:
@@ -180,8 +181,11 @@ class Filling::Writer {
     const Leaf& leaf = call_.inputs_.leaves[at];
     const Cut cut = call_.cuts_[at];
     if (!leaf.dense || !(leaf.handling->stored == leaf.handling->result) || cut.before != 1 || (plan_.cuts && plan_.joins)) return {};
-    int64_t rows = 0;
-    for (int rank = 0; rank < call_.rank_; ++rank) rows += plan_.cuts ? lengths(at, 0)[rank] : plan_.joins ? -piece(at, rank) : 0;
+    int64_t rows = 0;  // from the input to the output: a shard starts after its whole does
+    for (int rank = 0; rank < call_.rank_; ++rank) {
+      if (plan_.cuts) rows += lengths(at, call_.rank_)[rank];
+      if (plan_.joins) rows -= piece(at, rank);
+    }
     return {(int)at, rows * cut.after * leaf.handling->result.size()};
   }
 

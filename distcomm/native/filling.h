@@ -17,7 +17,7 @@ struct FilledPlan {
   std::vector<Result> results;  // to allocate, if the call has no `out`
   std::vector<size_t> torch_outputs;  // the slots of those in `out`
   int64_t result_bytes, moved_bytes;
-  size_t tensors;
+  size_t slices;
   bool flat;
   std::shared_ptr<const Blueprint> blueprint;  // it owns the handlings
   std::vector<nb::object> identified;          // as in Tensors

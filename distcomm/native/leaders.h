@@ -12,7 +12,7 @@ constexpr uint64_t kRefusal = 0;
 struct LeadersLayout {
   std::vector<int> ranks;
   int own;          // this island's index among them
-  int rider_bytes;  // the most of a chunk that serves as a header, where it must be copied
+  int rider_bytes;  // the most of a chunk that serves as a header, where it must be copied; at most one packet
   char* spare;      // room for any header
   int spare_bytes;
 };

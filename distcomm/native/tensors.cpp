@@ -52,7 +52,7 @@ struct {
   PyObject *adapt, *is_grad_enabled;
   int max_depth;
   const DLPackExchange* torch_exchange;
-  Member requires_grad, is_neg, is_conj, storage_offset;
+  Member requires_grad, is_neg, is_conj, storage_offset, dtype;
 } known;
 
 PyTypeObject* keep_type(nb::handle type) { return (PyTypeObject*)type.inc_ref().ptr(); }
@@ -101,7 +101,7 @@ void know_torch(nb::handle tensor, nb::handle parameter, nb::handle is_grad_enab
   known.torch_exchange = (const DLPackExchange*)PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api");
   if (!known.torch_exchange) throw nb::python_error();
   known.requires_grad = {tensor, "requires_grad"}, known.is_neg = {tensor, "is_neg"}, known.is_conj = {tensor, "is_conj"};
-  known.storage_offset = {tensor, "storage_offset"};
+  known.storage_offset = {tensor, "storage_offset"}, known.dtype = {tensor, "dtype"};
   known.is_grad_enabled = is_grad_enabled.inc_ref().ptr();
   known.torch = keep_type(tensor);
   known.parameter = keep_type(parameter);
@@ -119,10 +119,10 @@ std::optional<Layout> layout_of(nb::handle object) {
                   PyArray_DIMS(array), PyArray_STRIDES(array), 1, bool(PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE)};
   }
   if (!known.torch || !PyObject_TypeCheck(object.ptr(), known.torch)) return {};
+  const uintptr_t dtype = (uintptr_t)known.dtype.get(object.ptr()).ptr();  // PyTorch never frees these
   DLTensor view;
   if (known.torch_exchange->view(object.ptr(), &view)) throw nb::python_error();
-  return Layout{kTorch + ((uint64_t)view.code << 40 | (uint64_t)view.bits << 32 | view.lanes << 16 | view.device_type << 8),
-                view.bits / 8, view.ndim, view.shape, view.strides, view.bits / 8, true};
+  return Layout{dtype + ((uint64_t)view.device_type << 52), view.bits / 8, view.ndim, view.shape, view.strides, view.bits / 8, true};
 }
 
 class Reader {
@@ -267,6 +267,7 @@ class Reader {
     if (view.device_type == kDLCuda) tensors_.torch_device = view.device_id;
     hash_.add(kTorch + ((uint64_t)view.code << 40 | (uint64_t)view.bits << 32 | view.ndim << 8));
     hash_.add((uint64_t)view.device_type << 32 | (uint32_t)view.device_id);
+    if (view.bits == 8) hash_.add((uintptr_t)known.dtype.get(object).ptr());  // DLPack has uint4 as uint8, for one
     add(object, view.data + view.byte_offset, view.bits / 8, view.ndim, view.shape, view.strides, view.bits / 8);
     return true;
   }

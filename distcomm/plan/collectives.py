@@ -271,7 +271,7 @@ COLLECTIVES: dict[str, Callable[[Gathering], Planned]] = {
     "all_gather_list": _all_gather_list,
     "all_to_all_list": _all_to_all_list,
     "reduce_scatter_list": _reduce_scatter_list,
-    "all_gather_object": _all_gather_list,
+    "all_gather_object": lambda ranks: _gather("all_gather", ranks),
     "broadcast_object": lambda ranks: _from_root("broadcast", ranks),
     "Group.split": _all_gather_list,
     "GradientSync": _barrier,

@@ -18,6 +18,7 @@ PARAMETERS = {
     "scatter": ("root", "axis", "sizes"),
     "all_to_all": ("split_axis", "concat_axis", "sizes"),
     "reduce_scatter_list": ("op", "dtype"),
+    "all_gather_object": ("axis", "stack"),
     "broadcast_object": ("root",),
     "GradientSync": ("op", "shard", "dtype", "bucket_size"),
 }

@@ -96,6 +96,8 @@ def _adapt_torch(tensor: Any, writing: bool) -> Any:
     find_dtype(tensor.dtype)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError("this tensor's storage has been freed")
+    if tensor.numel() and not tensor.data_ptr():
+        raise ValueError("this tensor has no memory behind it; pass a clone")
     if tensor.is_conj() or tensor.is_neg():
         if writing:
             raise ValueError("a lazily conjugated or negated view cannot be written to; pass the tensor that it views")

@@ -1,8 +1,10 @@
 """Making, splitting and closing groups, and using several at once."""
 
+import gc
 import json
 import os
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -197,6 +199,18 @@ def test_groups_leak_nothing(world):
 
     before = cycle(3)
     assert (cycle(12) - before <= 4).all()
+
+
+def test_a_closed_group_is_collected(world):
+    with dc.init() as group:
+        group.all_reduce(np.ones(3))
+        member = weakref.ref(group._calls.member)
+    del group
+    for _ in range(2):  # opening a group frees those that all ranks have left
+        world.barrier()
+        dc.init().close()
+    gc.collect()
+    assert member() is None
 
 
 def test_trace(world, shared_folder):

@@ -118,12 +118,12 @@ def test_an_out_that_fits_only_a_guess(world, host, last):
 @pytest.mark.parametrize("name", ["all_reduce", "all_gather"])
 def test_calls_settle_if_one_rank_has_no_blueprint_for_some(world, host, last, descriptions, name):
     """The other ranks pass the same in each call."""
-    expected = getattr(model_of(world), name)([X] * world.size)
+    expected, odd = getattr(model_of(world), name)([X] * world.size), world.rank == last
     for _ in range(4):
         descriptions.clear()
-        for layout in ("dense", "strided"):
-            out = host.poisoned(expected, layout if world.rank == last else "dense")
-            assert_same(getattr(world, name)(X, out=out), expected)
+        for given, wanted in (("dense", "dense"), ("dense", "strided"), ("padded", "dense"), ("transposed", "dense")):
+            x, out = host.make(X, given if odd else "dense"), host.poisoned(expected, wanted if odd else "dense")
+            assert_same(getattr(world, name)(x, out=out), expected)
     assert not descriptions
 
 
@@ -134,6 +134,42 @@ def test_one_call_without_a_blueprint_does_not_slow_later_ones(world, host, last
     for rows in range(6):
         check(world, host, "all_gather", [X] * last + [X[:rows]])
     assert not descriptions
+
+
+@pytest.mark.parametrize("lengths", [2, 4])
+def test_blueprints_take_over_again_when_full_plans_are_no_longer_needed(world, host, descriptions, lengths):
+    draws = np.random.default_rng(0)
+    for need in (0.2, 0, 0):
+        descriptions.clear()
+        for _ in range(60 * lengths):
+            rows = [draws.integers(lengths) if rank < 2 else 1 for rank in range(world.size)]
+            expected = np.concatenate([X[:count] for count in rows])
+            strided = draws.random(world.size)[world.rank] < need
+            out = host.poisoned(expected, "strided" if strided else "dense")
+            assert_same(world.all_gather(X[: rows[world.rank]], out=out), expected)
+    assert len(descriptions) <= 3 * lengths  # of rare lengths, whose full plans linger
+
+
+def test_objects_of_new_lengths(world, descriptions):
+    for step in (0, 1, 70_000, 1):
+        expected = ["x" * (rank * step) for rank in range(world.size)]
+        assert world.all_gather_object(expected[world.rank]) == expected
+    assert not descriptions
+
+
+def test_a_pipeline_of_one_collective(world, descriptions):
+    pipeline = dc.Pipeline(world).all_reduce("max")
+    assert_same([pipeline(X), pipeline(X[0], async_op=True).wait()], [X, X[0]])
+    assert not descriptions
+
+
+def test_a_torch_dtype_that_dlpack_takes_for_another(world):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    x = torch.ones(4, dtype=torch.uint8)
+    world.all_reduce(x)
+    for length in (3, 4):
+        with pytest.raises(TypeError, match="uint4 is not supported"):
+            world.all_reduce(x[:length].view(torch.uint4))
 
 
 def test_more_shapes_and_arguments_than_are_cached(world, descriptions):

@@ -138,6 +138,8 @@ def test_storage_stays_resizable(torch_kind):
 
 def test_pytorch_tensors_without_plain_memory_are_refused():
     torch = pytest.importorskip("torch", reason="PyTorch is not installed")
-    for tensor in (torch.eye(3).to_sparse(), torch.empty(3, device="meta"), torch.empty(3, dtype=torch.bits8)):
+    unusual = torch.eye(3).to_sparse(), torch.empty(3, device="meta"), torch.empty(3, dtype=torch.bits8)
+    dc.tile(torch.ones(3, dtype=torch.uint8), 2)
+    for tensor in (*unusual, torch._efficientzerotensor(3), torch.ones(3, dtype=torch.uint8).view(torch.uint4)):
         with pytest.raises((TypeError, ValueError)):
             dc.tile(tensor, 2)
