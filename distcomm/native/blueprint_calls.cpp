@@ -1,31 +1,9 @@
 #include "blueprint_calls.h"
 
-#include <utility>
-
 #include "replay.h"
 
 namespace distcomm {
 namespace {
-
-constexpr size_t kMostBlueprints = 256, kMostPlans = 256, kMostSlices = 150'000;
-constexpr size_t kFewPlans = 8;  // these always fit, or the calls of one training step could evict each other
-
-nb::object plain(nb::handle value) {
-  const bool is_plain = PyLong_CheckExact(value.ptr()) || PyList_CheckExact(value.ptr()) || !nb::hasattr(value, "tolist");
-  return is_plain ? nb::borrow(value) : value.attr("tolist")();
-}
-
-bool read_sizes(nb::handle argument, size_t count, Lengths& sizes) {
-  const nb::object all = plain(argument);
-  if (!PyList_CheckExact(all.ptr()) && !PyTuple_CheckExact(all.ptr())) return false;
-  for (nb::handle each : all) {
-    const nb::object size = plain(each);
-    int overflow;
-    sizes.push_back(PyLong_CheckExact(size.ptr()) ? PyLong_AsLongLongAndOverflow(size.ptr(), &overflow) : -1);
-    if (sizes.back() < 0 || sizes.back() > kMostBytes) return false;
-  }
-  return sizes.size() == count;
-}
 
 // Whatever is wrong with a call is left to Python's planning, which tells the other ranks of it too.
 template <class Body>
@@ -40,34 +18,13 @@ auto unless_it_raises(Body body) -> decltype(body()) {
 
 }  // namespace
 
-std::shared_ptr<Blueprint> BlueprintCalls::blueprint(nb::handle stage) {
-  const Tensors key(stage, nb::none(), nb::none());
-  if (!key.complete) return nullptr;
-  if (const auto found = blueprints_.find(key.signature); found != blueprints_.end()) return found->second.blueprint;
-  std::optional<Blueprint> drawn = source_.draw(stage);
-  const Known known{drawn ? std::make_shared<Blueprint>(std::move(*drawn)) : nullptr, key.identified};
-  HashMap<Known> dropped;  // freeing them may run any Python code, so that comes last
-  if (blueprints_.size() == kMostBlueprints) dropped.swap(blueprints_);
-  blueprints_.emplace(key.signature, known);
-  return known.blueprint;
-}
-
 std::optional<Filling> BlueprintCalls::read(const Call& call) {
   const Tensors& tensors = call.tensors;
   if (call.stages.is_none() || nb::len(call.stages) != 1 || !tensors.complete) return {};
   if (tensors.cupy_device >= 0 || tensors.torch_device >= 0) return {};
   return unless_it_raises([&]() -> std::optional<Filling> {
-    nb::object stage = call.stages[0];
-    const nb::handle position = PyDict_GetItem(source_.sizes_at.ptr(), nb::object(stage[0]).ptr());
-    if (!position) return {};
-    // `sizes` may change with every call, so a blueprint knows only that there are some.
     Lengths sizes;
-    if (const size_t at = nb::cast<size_t>(position); at && !stage[at].is_none()) {
-      if (!read_sizes(stage[at], source_.size, sizes)) return {};
-      stage = nb::list(stage);
-      stage[at] = nb::tuple();
-    }
-    std::shared_ptr<Blueprint> found = blueprint(stage);
+    std::shared_ptr<Blueprint> found = blueprints_.find(call.stages[0], sizes);
     if (!found) return {};
     Filling filling(std::move(found), source_.rank, source_.size);
     if (!filling.read(call.inputs, call.outputs, tensors, sizes.empty() ? nullptr : &sizes)) return {};
@@ -86,16 +43,15 @@ nb::object BlueprintCalls::shortcut(const Call& call) {
 
 // Every rank must count the same header rounds: two that fail, or else one more after a comparison that succeeded.
 BlueprintCalls::Outcome BlueprintCalls::negotiate(const Call& call, bool refused) {
-  const auto cached = refused || call.stages.is_none() ? plans_.end() : plans_.find(call.tensors.signature);
-  if (cached != plans_.end()) {
-    if (Outcome outcome = run(std::shared_ptr(cached->second), call); outcome.result) return outcome;
+  if (const auto cached = refused || call.stages.is_none() ? nullptr : plans_.find(call.tensors.signature)) {
+    if (Outcome outcome = run(cached, call); outcome.result) return outcome;
     refused = true;
   }
   const std::optional<Filling> filling = read(call);
   const auto attempt = [&](const Lengths& everyone) {
     const std::shared_ptr<FilledPlan> plan = filling->fill(everyone, call.tensors);
     Outcome outcome = plan ? run(plan, call) : refuse();
-    if (outcome.result) remember(call.tensors.signature, plan);
+    if (outcome.result) plans_.put(call.tensors.signature, plan);
     return outcome;
   };
   // Where a guess would probably be wrong, the comparison is tried as the first round too.
@@ -122,7 +78,8 @@ bool BlueprintCalls::compare_lengths(const Filling& filling) {
   const Axis own{count, word.size()}, all{(int64_t)heard_.size(), word.size()};
   ExchangeBuilder builder(*filling.blueprint().comparison, {{{word, word, word}, count}});
   builder.send(0, source_.rank, {0, word, word, &own, 1, kByNumel, 0, count});
-  for (int rank = 0; rank < source_.size; ++rank) builder.keep(0, rank, {1, word, word, &all, 1, kByNumel, rank * count, (rank + 1) * count});
+  for (int rank = 0; rank < source_.size; ++rank)
+    builder.keep(0, rank, {1, word, word, &all, 1, kByNumel, rank * count, (rank + 1) * count});
   char* const addresses[] = {(char*)told_.data(), (char*)heard_.data()};
   return exchange(builder.finish(Op::sum, 1, filling.common()), wire_, addresses, false);
 }
@@ -158,25 +115,6 @@ nb::object BlueprintCalls::allocate(const FilledPlan& plan, Tensors& tensors) co
   tensors.append(made);
   if (plan.result_bytes >= kNewPagesFrom) tensors.map_pages();
   return made;
-}
-
-void BlueprintCalls::remember(Hash signature, std::shared_ptr<FilledPlan> plan) {
-  std::vector<std::shared_ptr<FilledPlan>> dropped;  // freed last, as above
-  while (plans_.size() >= kMostPlans || (cached_slices_ > kMostSlices && plans_.size() > kFewPlans)) {
-    dropped.push_back(std::move(plans_.extract(by_age_.front()).mapped()));
-    cached_slices_ -= dropped.back()->slices;
-    by_age_.pop_front();
-  }
-  const auto [place, is_new] = plans_.try_emplace(signature);
-  if (is_new) by_age_.push_back(signature);
-  cached_slices_ += plan->slices - (is_new ? 0 : place->second->slices);
-  place->second.swap(plan);
-}
-
-void BlueprintCalls::clear() {
-  by_age_.clear(), cached_slices_ = 0;
-  const auto plans = std::exchange(plans_, {});
-  const auto blueprints = std::exchange(blueprints_, {});
 }
 
 }  // namespace distcomm

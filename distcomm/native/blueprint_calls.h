@@ -1,9 +1,7 @@
 // Runs collectives from blueprints, so that new shapes need neither Python's planning nor a description round.
 #pragma once
 
-#include <deque>
-
-#include "filling.h"
+#include "filled_plans.h"
 
 namespace distcomm {
 
@@ -11,7 +9,7 @@ namespace distcomm {
 struct BlueprintSource {
   int rank, size;
   nb::dict sizes_at;
-  std::function<std::optional<Blueprint>(nb::handle stage)> draw;
+  Blueprints::Draw draw;
   nb::object result_tree, mark_written;
   int64_t host_memory;
 };
@@ -27,36 +25,28 @@ class BlueprintCalls {
     int64_t bytes = 0;
   };
 
-  BlueprintCalls(Wire& wire, BlueprintSource source) : wire_(wire), source_(std::move(source)) {}
+  BlueprintCalls(Wire& wire, BlueprintSource source)
+      : wire_(wire), source_(std::move(source)), blueprints_(source_.sizes_at, source_.draw, source_.size) {}
 
   // For a caller that holds the group's turn: the first header round unless it has been `refused`, and then the
   // comparison of lengths. A rank takes part in both even if it has no blueprint, as with stages of None.
   Outcome negotiate(const Call& call, bool refused);
   // The same for a new call, unless another is under way. Gives the result, or null.
   nb::object shortcut(const Call& call);
-  void clear();
+  void clear() { plans_.clear(), blueprints_.clear(); }
 
  private:
-  struct Known {
-    std::shared_ptr<Blueprint> blueprint;  // null if Python has none for these arguments
-    std::vector<nb::object> identified;
-  };
-
-  std::shared_ptr<Blueprint> blueprint(nb::handle stage);
   std::optional<Filling> read(const Call& call);
   bool compare_lengths(const Filling& filling);
   // Each of these two is one header round.
   Outcome run(const std::shared_ptr<FilledPlan>& plan, const Call& call);
   Outcome refuse();
   nb::object allocate(const FilledPlan& plan, Tensors& tensors) const;
-  void remember(Hash signature, std::shared_ptr<FilledPlan> plan);
 
   Wire& wire_;
   const BlueprintSource source_;
-  HashMap<Known> blueprints_;
-  HashMap<std::shared_ptr<FilledPlan>> plans_;
-  std::deque<Hash> by_age_;
-  size_t cached_slices_ = 0;
+  Blueprints blueprints_;
+  FilledPlans plans_;
   Lengths told_, heard_;  // members, since MPI may still use them after a comparison that was abandoned
 };
 

@@ -23,9 +23,6 @@ struct FilledPlan {
   std::vector<nb::object> identified;          // as in Tensors
 };
 
-// By tensor, and then by slice if the collective cuts: the lengths along the axis of what a rank brings.
-using Lengths = std::vector<int64_t>;
-
 class Filling {
  public:
   Filling(std::shared_ptr<Blueprint> blueprint, int rank, int size) : blueprint_(std::move(blueprint)), rank_(rank), size_(size) {}
@@ -35,7 +32,7 @@ class Filling {
 
   Blueprint& blueprint() const { return *blueprint_; }
   uint64_t common() const { return common_.a | 1; }  // a digest of all that must be the same on every rank
-  const Lengths& own() const { return own_; }
+  const Lengths& own() const { return own_; }  // by tensor, and then by slice if the collective cuts
 
   // For a collective that joins, `everyone` has each rank's lengths in turn. The plan's digest covers them, so ranks
   // that agree on it have all guessed right.

@@ -5,9 +5,6 @@
 
 namespace distcomm {
 
-// Of a tensor, with extents of 0 taken as 1. So no sum over ranks or tensors overflows.
-constexpr int64_t kMostBytes = 1ll << 40;
-
 struct Leaf {
   const Handling* handling;
   size_t first_axis;
