@@ -13,7 +13,7 @@ from distcomm.group.agreement import describe
 from distcomm.group.exchange import routed
 from distcomm.plan.arguments import check_reducible, result_dtype
 from distcomm.plan.collectives import COLLECTIVES, Gathering
-from distcomm.plan.lanes import OP_CODES
+from distcomm.plan.lanes import op_and_divisor
 from distcomm.plan.parameters import PARAMETERS, check_call
 from distcomm.plan.traffic import Pattern, Traffic
 from distcomm.schedules.choice import SMALL_LANE
@@ -21,7 +21,7 @@ from distcomm.schedules.routes import Route
 from distcomm.schedules.steps import Schedule
 from distcomm.tensors.libraries import empty_and_dtype, mark_written, view_of
 from distcomm.tensors.results import HOST_MEMORY
-from distcomm.tensors.trees import Tree, map_leaves, rebuild
+from distcomm.tensors.trees import Tree, with_leaves
 from distcomm.tensors.view import HOST, MAX_DIMS, View
 from distcomm.transports.host import HostTransport, Slots
 
@@ -87,7 +87,7 @@ class Source(NamedTuple):
 def source(host: HostTransport, rank: int, ordered: bool) -> Source:
     sizes_at = {name: PARAMETERS[name].index("sizes") + 1 if "sizes" in PARAMETERS[name] else 0 for name in _NAMES}
     draw = partial(_draw, host, rank, ordered)
-    return Source(rank, host.topology.size, sizes_at, draw, _result_tree, mark_written, HOST_MEMORY)
+    return Source(rank, host.topology.size, sizes_at, draw, with_leaves, mark_written, HOST_MEMORY)
 
 
 def _draw(host: HostTransport, rank: int, ordered: bool, stage: Sequence[Any]) -> Blueprint | None:
@@ -129,6 +129,7 @@ def _draw(host: HostTransport, rank: int, ordered: bool, stage: Sequence[Any]) -
 
     traffic, stacks = sample(DTYPES["float32"]), arguments.get("stack", False)
     joins = "stack" in arguments or "concat_axis" in arguments
+    op, divisor = op_and_divisor(traffic.op, size)
     return Blueprint(
         digest=int.from_bytes(blake2b(describe(call=name, arguments=arguments), digest_size=8).digest()),
         cuts="sizes" in arguments,
@@ -137,16 +138,9 @@ def _draw(host: HostTransport, rank: int, ordered: bool, stage: Sequence[Any]) -
         axis=axis,
         sent=[lane for slices in traffic.sources for lane in slices.lanes],
         kept=[lane for slices in traffic.targets for lane in slices.lanes],
-        op=OP_CODES[traffic.op],
-        divisor=size if traffic.op == "mean" else 1,
+        op=op,
+        divisor=divisor,
         ways=ways(traffic.pattern, traffic.root),
         comparison=ways("all_gather", 0) if joins and not stacks else None,
         handling=handling,
     )
-
-
-def _result_tree(like: Tree, arrays: list[Any], flat: bool) -> Tree:
-    if flat:
-        return rebuild(like, arrays)
-    remaining = iter(arrays)
-    return map_leaves(lambda _: next(remaining), like)

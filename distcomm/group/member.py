@@ -152,7 +152,7 @@ class Member:
         for release in self.on_retire:
             release()
         self.on_retire.clear()
-        self.presence.finished = int  # the cycle through the compiled wire is one that Python cannot collect
+        self.presence.finished = lambda: 0  # the cycle through the compiled wire is one that Python cannot collect
         self.site.host.release()
         self.channel.comm.Free()
         return True

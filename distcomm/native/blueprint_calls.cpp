@@ -1,6 +1,6 @@
 #include "blueprint_calls.h"
 
-#include "replay.h"
+#include "rounds.h"
 
 namespace distcomm {
 namespace {

@@ -82,8 +82,9 @@ class Filling::Writer {
     }
     ExchangeBuilder builder(plan_.ways, loads);
     for (size_t at = 0; at < count; ++at) {
-      send(at, batch_of(at, loads), builder);
-      if (!plan_.kept.empty() && !keep(at, batch_of(at, loads), builder)) return nullptr;
+      const size_t batch = batch_of(at, loads);
+      send(at, batch, builder);
+      if (!plan_.kept.empty() && !keep(at, batch, builder)) return nullptr;
     }
     Hash digest = call_.common_;
     digest.add(everyone_.data(), everyone_.size() * sizeof(int64_t));

@@ -9,20 +9,6 @@ namespace {
 
 constexpr int64_t kWorthReleasingGil = 256 << 10;
 
-// Runs `body` as the one thread inside the wire, without the GIL.
-template <class Body>
-bool enter(Wire& wire, Body body) {
-  const Running running(wire);
-  nb::gil_scoped_release released;
-  try {
-    return body();
-  } catch (...) {
-    wire.abandon_messages();
-    ++wire.claims;  // for good: the ranks are out of step
-    throw;
-  }
-}
-
 Hash hash_from(const nb::bytes& signature) {
   Hash hash;
   memcpy(&hash, signature.c_str(), std::min(signature.size(), sizeof hash));
@@ -44,14 +30,6 @@ void sum(const SumTable& table, const Tensors& tensors) {
   const bool streaming = worth_streaming(table.bytes());
   LoopScope scope(streaming);
   table.sum(tensors.addresses.data(), streaming);
-}
-
-bool agree(Wire& wire, uint64_t digest) {
-  return enter(wire, [&] { return wire.agree(digest); });
-}
-
-bool exchange(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place) {
-  return enter(wire, [&] { return exchange.run(wire, addresses, in_place); });
 }
 
 bool Shortcut::run(Wire* wire, Tensors& tensors) const {

@@ -1,31 +1,17 @@
 // Runs compiled plans on a call's tensors, and takes a repeated call from its arguments to its result without Python.
 #pragma once
 
-#include <utility>
 #include <variant>
 
 #include "blueprint_calls.h"
+#include "rounds.h"
 #include "sum_table.h"
 
 namespace distcomm {
 
-// While one exists, no other thread starts a call.
-class Running {
- public:
-  explicit Running(Wire& wire) : wire_(wire), before_(std::exchange(wire.running, true)) {}
-  Running(const Running&) = delete;
-  ~Running() { wire_.running = before_; }
-
- private:
-  Wire& wire_;
-  bool before_;
-};
-
 // These release the GIL while they work.
 void copy(const CopyTable& table, const Tensors& tensors);
 void sum(const SumTable& table, const Tensors& tensors);
-bool agree(Wire& wire, uint64_t digest);
-bool exchange(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place);
 
 // A whole plan that is one compiled call, on host memory.
 struct Shortcut {

@@ -25,6 +25,11 @@ OP_CODES = {"sum": 0, "mean": 0, "prod": 1, "min": 2, "max": 3}
 _LANE_ALIGNMENT = 64  # elements
 
 
+def op_and_divisor(op: str, ranks: int) -> tuple[int, int]:
+    """As the engines take them."""
+    return OP_CODES[op], ranks if op == "mean" else 1
+
+
 class Batch(NamedTuple):
     elements: tuple[int, int, int]
     op: int
@@ -102,7 +107,7 @@ class Lanes:
                 for source, target in zip(inputs, outputs, strict=True)
             ]
             chunk = slot_bytes // max(sizes[form] for form in forms)
-            op, divisor = OP_CODES[self.traffic.op], size if self.traffic.op == "mean" else 1
+            op, divisor = op_and_divisor(self.traffic.op, size)
             batches.append(Batch(key.elements, op, divisor, chunk, -(-longest // chunk), lengths, inputs, outputs))
         return batches
 

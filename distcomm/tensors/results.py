@@ -6,7 +6,7 @@ from typing import Any
 from distcomm import _native
 from distcomm.tensors.libraries import allocator, mark_written
 from distcomm.tensors.ragged import Ragged, trusted_ragged
-from distcomm.tensors.trees import Tree, leaves, map_leaves, outline, rebuild
+from distcomm.tensors.trees import Tree, leaves, outline, with_leaves
 from distcomm.tensors.view import HOST, Path, View, format_path
 
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -34,7 +34,7 @@ class NewResults:
         children = (
             result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else [None]
         )
-        self._flat = self.plain and all(isinstance(child, View) for child in children)
+        self._flat = all(isinstance(child, View) for child in children)
 
     def allocate(self) -> list[Any]:
         try:
@@ -46,12 +46,8 @@ class NewResults:
         return arrays
 
     def finish(self, tensors: _native.Tensors, arrays: list[Any]) -> Tree:
-        if self._flat:
-            return rebuild(self._tree, arrays)
-        if self.plain and isinstance(self._tree, View):
-            return arrays[0]
-        remaining = iter(arrays)
-        return map_leaves(lambda view: _wrap(view, next(remaining)), self._tree)
+        results = arrays if self.plain else list(map(_wrap, self.views, arrays))
+        return results[0] if isinstance(self._tree, View) else with_leaves(self._tree, results, self._flat)
 
 
 def _wrap(view: View, array: Any) -> Any:

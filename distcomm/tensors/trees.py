@@ -46,6 +46,14 @@ def map_leaves(change: Callable[[Any], Any], tree: Tree) -> Tree:
     return None if tree is None else change(tree)
 
 
+def with_leaves(like: Tree, new: list[Any], flat: bool) -> Tree:
+    """`like` with these leaves, in order. If it is `flat`, a container of nothing but leaves, they need no walk."""
+    if flat:
+        return rebuild(like, new)
+    remaining = iter(new)
+    return map_leaves(lambda _: next(remaining), like)
+
+
 def snapshot(tree: Tree) -> Tree:
     """The same tensors, safe from later changes to the caller's lists and dicts."""
     return map_leaves(lambda leaf: leaf, tree)

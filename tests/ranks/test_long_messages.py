@@ -213,13 +213,13 @@ def test_no_fused_buffer_is_built(world):
 
 
 @measures_memory
-@pytest.mark.parametrize("step", [1, 2], ids=["from blueprints", "planned in full"])
-def test_memory_levels_off_when_sizes_vary(world, step):
+@pytest.mark.parametrize("strided_out", [False, True], ids=["from blueprints", "planned in full"])
+def test_memory_levels_off_when_sizes_vary(world, strided_out):
     if world.size > 3:
         pytest.skip("slow, and the plan cache is the same on any number of ranks")
-    x, out, levels = np.ones(60_000, "int32"), np.zeros(120_000, "int32")[::step], []
+    x, out, levels = np.ones(60_000, "int32"), np.zeros(120_000, "int32")[::2], []
     for n in range(1000):
-        assert world.all_reduce(x[: 50_000 + n], out=out[: 50_000 + n])[-1] == world.size
+        assert world.all_reduce(x[: 50_000 + n], out=out[: 50_000 + n] if strided_out else None)[-1] == world.size
         if n in (499, 999):
             levels.append(resident())
     assert levels[1] - levels[0] < 8 * MIB
