@@ -8,6 +8,7 @@ Dropout is off and the batches are fixed, so all backends print the same losses 
 
 # mypy: disable-error-code="no-any-return"
 import argparse
+import gc
 from pathlib import Path
 
 import torch
@@ -50,9 +51,7 @@ def parallel_model(parallel: str, device: str) -> torch.nn.Module:
     return fully_shard(model, mesh=mesh)
 
 
-def main() -> None:
-    args = parse_args()
-    dist.init_process_group(args.backend, init_method="distcomm://")
+def train(args: argparse.Namespace) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     if args.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -72,6 +71,13 @@ def main() -> None:
         dist.all_reduce(total)
         if rank == 0:
             print(f"step {step + 1:2}/{args.steps}  loss {total.item() / size:.5f}", flush=True)
+
+
+def main() -> None:
+    args = parse_args()
+    dist.init_process_group(args.backend, init_method="distcomm://")
+    train(args)
+    gc.collect()  # gloo can deadlock if a DDP model outlives its process group, and is then the one to free it
     dist.destroy_process_group()
 
 
