@@ -113,7 +113,7 @@ nb::object BlueprintCalls::allocate(const FilledPlan& plan, Tensors& tensors) co
   });
   if (!made) return made;
   tensors.append(made);
-  if (plan.result_bytes >= kNewPagesFrom) tensors.map_pages();
+  if (plan.result_bytes >= kNewPagesFrom) tensors.map_pages(true);
   return made;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "instruction_set.h"
+#include "pages.h"
 #include "task.h"
 
 namespace distcomm {
@@ -41,6 +42,20 @@ Exchange::Chunk Exchange::chunk(int64_t round, int lane) const {
       round -= batch.rounds;
     }
   return {nullptr, 0, 0};
+}
+
+// Most of them, to judge by a few places.
+bool Exchange::outputs_are_unmapped(Addresses addresses) const {
+  constexpr int kPlaces = 5;
+  const auto keeper = std::find_if(steps_.begin(), steps_.end(), [](const Step& step) { return step.keep; });
+  int votes = 0;
+  for (int place = 0; keeper != steps_.end() && place < kPlaces; ++place) {
+    const Chunk at = chunk(rounds_ * (2 * place + 1) / (2 * kPlaces), keeper->lane);
+    if (!at.count) continue;
+    const Stream::Cursor cursor(at.batch->outputs[keeper->lane].value(), at.begin * at.batch->elements[kResultForm].size(), addresses);
+    if (const char* address = cursor.dense()) votes += is_mapped(address) ? -1 : 1;
+  }
+  return votes > 0;
 }
 
 // One run of an exchange.
@@ -228,7 +243,7 @@ class Exchange::Pass {
               .folds = folds ? loops.find_fold(batch.op, reads.number(), writes.number()) : Folds{},
               .divisor = step.writes == kResultForm ? batch.divisor : 1,
               .streams_output = large_ && !in_place_,
-              .streams_slot = long_chunks_ && step.shared && step.remote.empty() && wire_.mates_are_far(),
+              .streams_slot = long_chunks_ && step.shared && step.remote.empty() && wire_.streams_slots(),
               .writes_both = wire_.slots_are_quick_to_claim(),
               .claims = input < 0 && wire_.swaps_banks(),
               .wanted = fetches ? mates_slot(*step.fetches, tick) : nullptr};
@@ -266,7 +281,8 @@ bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
   if (!header_rides && !wire.agree(digest_)) return false;
   if (!rounds_) return true;
   thread_local Workspace workspace;
-  const bool large = worth_streaming(touched_bytes_, !wire.alone() && !wire.mates_are_far());
+  // A page is in the cache when its fault has zeroed it, so streaming would write it to memory twice.
+  const bool large = worth_streaming(touched_bytes_, !wire.alone() && !wire.mates_are_far()) && !outputs_are_unmapped(addresses);
   LoopScope scope(large);
   return Pass(*this, wire, addresses, in_place, large, workspace).run(header_rides);
 }

@@ -44,6 +44,7 @@ class Exchange {
   };
   class Pass;
   Chunk chunk(int64_t round, int lane) const;
+  bool outputs_are_unmapped(Addresses addresses) const;
 
   std::vector<Step> steps_;
   std::vector<Receive> receives_;

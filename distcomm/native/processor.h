@@ -31,6 +31,9 @@ static inline bool long_runs_need_prefetches() { return !is_amd(); }
 // They also follow rows that lie far apart, given a long enough run of them.
 static inline bool far_rows_need_prefetches() { return !is_amd(); }
 
+// One loop that streams to two places keeps their link to memory fuller than two loops do.
+static inline bool two_streams_beat_one() { return is_amd(); }
+
 // They move words of 8 bytes or more about as fast one by one, so a pass through a tile only adds to that.
 static inline bool wide_words_gain_from_tiles() { return !is_amd(); }
 

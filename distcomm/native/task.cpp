@@ -1,6 +1,7 @@
 #include "task.h"
 
 #include "instruction_set.h"
+#include "processor.h"
 #include "walk.h"
 
 namespace distcomm {
@@ -57,7 +58,7 @@ int64_t perform(const Task& task) {
       from.transfer(source.first, read, streaming && !bounces_in);
     }
     if (fresh && packs_twin) fresh.transfer(fresh.places.first = twin.places.first, read, false);
-    const bool echoes_twin = twin && !folds && !streaming && !packs_twin;
+    const bool echoes_twin = twin && !folds && (!streaming || two_streams_beat_one()) && !packs_twin;
     if (folds) {
       if (from) task.sources[task.own] = source.first;
       (fresh ? task.folds.refilling : task.folds.plain)(

@@ -5,9 +5,6 @@
 #define NO_IMPORT_ARRAY  // only the layout of arrays is used
 #include <numpy/ndarraytypes.h>
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstring>
 
 #include "cupy_array.h"
@@ -343,19 +340,9 @@ void Tensors::drop_outputs() { arrays.resize(inputs), addresses.resize(inputs), 
 
 void Tensors::append(nb::handle tree) { Reader(*this).tree(tree.ptr(), 0); }
 
-void Tensors::map_pages() const {
-  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE. Linux before 5.14 refuses it, and maps on first touch.
-  constexpr uintptr_t kWorthASystemCall = 32 << 10;
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+void Tensors::map_pages(bool leave_huge) const {
   nb::gil_scoped_release released;
-  for (size_t slot = inputs; slot < spans.size(); ++slot) {
-    const Span span = spans[slot];
-    if (span.end - span.begin < kWorthASystemCall) continue;
-    const uintptr_t first = span.begin & -page, middle = (first + (span.end - first) / 2) & -page;
-    unsigned char recycled = 0;  // the allocator itself touches only the ends
-    mincore((void*)middle, 1, &recycled);
-    if (!(recycled & 1)) madvise((void*)first, span.end - first, kPopulateWrite);
-  }
+  for (size_t slot = inputs; slot < spans.size(); ++slot) distcomm::map_pages(spans[slot].begin, spans[slot].end, leave_huge);
 }
 
 Hash Tensors::placement() const {

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "pages.h"
 #include "run.h"
 
 namespace distcomm {
@@ -56,10 +57,6 @@ struct Layout {
 };
 std::optional<Layout> layout_of(nb::handle array);
 
-// Large results are new pages. Mapping those at once is quicker than a fault for each, in which the other ranks would
-// wait too. Less memory than this is mostly recycled, and mapped already.
-constexpr int64_t kNewPagesFrom = 16 << 20;
-
 struct Span {
   uintptr_t begin, end;
 };
@@ -75,7 +72,7 @@ class Tensors {
   // Gives the next slots to arrays that distcomm allocated.
   void append(nb::handle arrays);
   void drop_outputs();
-  void map_pages() const;  // of the outputs, which are new, dense host arrays
+  void map_pages(bool leave_huge) const;  // of the outputs, which are new, dense host arrays
 
   Hash placement() const;
 

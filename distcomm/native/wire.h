@@ -62,6 +62,8 @@ class Wire {
   // After await_mates: learns a little more about `mates_are_far`.
   void sample_distance();
   bool mates_are_far() const { return distance_.far(); }
+  // A swapped line changes its owner, which is quick even between chiplets. Sharing it there is not.
+  bool streams_slots() const { return mates_are_far() && !swaps_banks(); }
   // On AMD, lines that several mates have read are not, and a loop that waits for them holds up its other stores.
   bool slots_are_quick_to_claim() const { return layout_.mates <= 2 || !is_amd(); }
 

@@ -78,9 +78,9 @@ def only_device(views: Sequence[View]) -> int:
     return next(iter(on_gpus), HOST)
 
 
-def place_results(result: Tree, out: Tree, first_slot: int) -> NewResults | GivenResults:
+def place_results(result: Tree, out: Tree, first_slot: int, exchanged: bool = False) -> NewResults | GivenResults:
     if out is None:
-        return NewResults(result, first_slot)
+        return NewResults(result, first_slot, exchanged)
     results = GivenResults(result, out)
     for view in results.views:
         check_distinct_elements(view)
@@ -109,7 +109,7 @@ def _compose(stages: Stages, inputs: Tree, out: Tree, gather: Callable[[Tree], G
     after, result = _chain(stages[at + 1 :] if traffic else stages, received, out, skip_none=traffic is not None)
 
     sources = leaves(inputs)
-    results = place_results(result, out, len(sources))
+    results = place_results(result, out, len(sources), exchanged=traffic is not None and not after)
     plan = Plan(sources, results, only_device(sources + results.views))
     plan.on_gpu = [view.device != HOST for view in sources + results.views] + [False, True]
     pack = before.pop() if fuse and before and before[-1].fusable else None

@@ -13,10 +13,10 @@ HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class NewResults:
-    """Places the results in new arrays, which take the slots from `first_slot` on."""
+    """Places the results in new arrays, which take the slots from `first_slot` on. An exchange may write them."""
 
-    def __init__(self, result: Tree, first_slot: int) -> None:
-        self._tree = result
+    def __init__(self, result: Tree, first_slot: int, exchanged: bool = False) -> None:
+        self._tree, self._exchanged = result, exchanged
         self.views: list[View] = leaves(result)
         for slot, view in enumerate(self.views, first_slot):
             view.place(slot)
@@ -42,7 +42,7 @@ class NewResults:
         except (MemoryError, RuntimeError) as error:  # PyTorch raises the latter
             raise MemoryError(f"the result of {self._nbytes:,} bytes is too large to allocate: {error}") from None
         if self._to_map:
-            _native.Tensors(None, None, [arrays[at] for at in self._to_map]).map_pages()
+            _native.Tensors(None, None, [arrays[at] for at in self._to_map]).map_pages(self._exchanged)
         return arrays
 
     def finish(self, tensors: _native.Tensors, arrays: list[Any]) -> Tree:

@@ -24,7 +24,8 @@ class Framing(NamedTuple):
     chunk: int  # the longest between islands
     whole: int  # a shorter chunk is cut into messages that each fit a packet
     rider: int  # the most of the first chunk that serves as a header, where it must be copied
-    shift: int = 0  # as in Slots. A pair whose slots do not move swaps them instead
+    shift: int = 0  # as in Slots
+    pairs_swap: bool = True  # two ranks alone on a host swap their slots, which then do not move
     crowded_slot: int = 0  # if given, the longest slot on one host whose ranks outnumber its cores
 
 
@@ -34,10 +35,10 @@ _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
 _OVER_TCP_ON_AMD = Framing(24 * 63 << 10, 2 << 20, 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
 _WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
-# AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds. Between their
-# chiplets, slots travel past the cache, so a swap would have no lines to keep. Where ranks take turns on a core, fewer
-# turns gain more than a nearer cache.
+# AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds. Where ranks take turns
+# on a core, fewer turns gain more than a nearer cache.
 _ON_ONE_AMD_HOST = _WITHOUT_COPIES._replace(shift=_CACHED_TICK, crowded_slot=512 << 10)
+_ON_ONE_ZEN1_HOST = _ON_ONE_AMD_HOST._replace(pairs_swap=False)  # a swap is untimed there
 
 
 class Slots(NamedTuple):
@@ -73,7 +74,7 @@ def describe_machine() -> dict[str, bool]:
 def choose_framing(hosts: Topology, machines: list[dict[str, bool]]) -> Framing:
     rdma, amd, later_amd = (all(machine[trait] for machine in machines) for trait in ("rdma", "amd", "later_amd"))
     if len(hosts.islands) == 1:
-        return _ON_ONE_AMD_HOST if amd else _WITHOUT_COPIES
+        return _ON_ONE_AMD_HOST if later_amd else _ON_ONE_ZEN1_HOST if amd else _WITHOUT_COPIES
     return _WITHOUT_COPIES if rdma else _OVER_TCP_ON_AMD if later_amd else _OVER_TCP
 
 
@@ -97,7 +98,7 @@ class HostTransport:
         island = topology.island_of[channel.rank]
         mates, bank = topology.islands[island], bank_bytes(topology)
         self.mates = len(mates)
-        self._swaps_banks = self.mates == topology.size == 2 and not framing.shift
+        self._swaps_banks = self.mates == topology.size == 2 and framing.pairs_swap
         self._memory = (shared, shm.private(2 * bank))
         leaders = [members[0] for members in topology.islands]
         shared_at, inbox_at = map(shm.address_of, self._memory)
@@ -117,9 +118,11 @@ class HostTransport:
             room = min(room, self._framing.chunk)
         elif self.crowded and self._framing.crowded_slot:
             room = min(room, self._framing.crowded_slot)
+        elif self._swaps_banks:
+            room = min(room, _TIGHT_SLOT)
         else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
-            if self._swaps_banks or self.crowded:
+            if self.crowded:
                 room = min(room, _TIGHT_SLOT)
             if room * schedule.width <= self._framing.shift:
                 shift = self._framing.shift

@@ -148,6 +148,28 @@ def test_lengths_around_powers_of_two(world, device_kind):
         assert_same(world.all_gather(mine[:length]), np.concatenate([x[:length] for x in xs]))
 
 
+def test_streamed_shards_at_every_distance_within_a_page(world, host):
+    """A pair writes both shards past the cache in one loop, each in whole lines, and the two kept apart."""
+    if world.size > 2:
+        pytest.skip("slow, and only a pair has that loop")
+    lengths = [*range(1, 700, 13), *(20 * 4096 + more for more in range(-330, 330, 5))]
+    xs = [[values((n,), "uint8", (rank, n)) for n in lengths] for rank in range(world.size)]
+    expected = model_of(world).all_gather(xs)
+    assert_same(world.all_gather(xs[world.rank], out=host.poisoned(expected)), expected)
+
+
+@pytest.mark.parametrize("name", ["all_gather", "all_reduce"])
+def test_results_in_pages_never_touched(world, name):
+    """Huge pages are left to their faults, small ones are mapped ahead, and neither is written past the cache."""
+    if world.size > 3:
+        pytest.skip("slow, and more ranks add nothing to it")
+    xs = [[values((n,), "uint8", (rank, n)) for n in (34 * MIB + 1, 40_000, 3 * MIB)] for rank in range(world.size)]
+    expected = getattr(model_of(world), name)(xs)
+    assert_same(getattr(world, name)(xs[world.rank]), expected)
+    assert_same(getattr(world, name)({("planned",): xs[world.rank]}), {("planned",): expected})
+    assert_same(getattr(world, name)(xs[world.rank], out=[np.empty_like(each) for each in expected]), expected)
+
+
 @pytest.mark.parametrize(("amd_ranks", "zen1_ranks"), [(0, 0), (1, 0), (math.inf, 0), (math.inf, 1)])
 def test_lengths_around_the_ends_of_messages(world, monkeypatch, amd_ranks, zen1_ranks):
     """Between hosts, chunks are cut into messages of 63 KiB, of which the last may take 256 bytes more.

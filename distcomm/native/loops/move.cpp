@@ -32,11 +32,13 @@ class Mover {
     // To lines, not vectors: streaming a line's halves in two turns of the loop takes a quarter longer.
     const int64_t bytes = end - begin, aligned = begin + bytes_to_line(to_ + begin);
     if (bytes < kLine || (!kStreaming && !kRefills && (alone_ || bytes >= kLongMove) && memcpy_is_quick())) {
-      edge(begin, end);
+      edge(begin, end), echo_edge(begin, end);
       if (alone_) return;
     } else if (kStreaming) {
-      edge(begin, aligned);
-      edge(lines(batches(aligned, end), end), end);
+      if (kEchoes) lead_ = echo_lead(aligned);
+      edge(begin, aligned), echo_edge(begin, least(aligned + lead_, end));
+      const int64_t rest = lines(batches(aligned, end), end - lead_);
+      edge(rest, end), echo_edge(least(rest + lead_, end), end);
     } else {
       // The first and the last line overlap the aligned lines between them. Each is read just before the line that it
       // overlaps, and written last, since the source may be overwritten.
@@ -51,6 +53,15 @@ class Mover {
       write(end - kLine, last);
     }
     fetch(end);
+  }
+
+  // A streamed echo runs ahead, so that it too writes whole lines. On AMD, two such stores whose addresses end alike
+  // make a load that does so too ten times slower, so they are kept apart.
+  ALWAYS_INLINE int64_t echo_lead(int64_t aligned) const {
+    constexpr uintptr_t kApart = 4 * kLine;
+    const int64_t lead = bytes_to_line(again_ + aligned);
+    const uintptr_t past_start = ((uintptr_t)again_ + lead - (uintptr_t)to_ + kApart) % 4096;  // of the stretch to avoid
+    return past_start && past_start < 2 * kApart ? lead + 2 * kApart - past_start : lead;
   }
 
   // Moves whole lines, and returns where they end.
@@ -81,17 +92,21 @@ class Mover {
   }
 
   ALWAYS_INLINE void write(int64_t at, const Line& read) {
-    const Line passed(kRefills ? Line(refill_ + at) : read);
+    const Line passed(kRefills ? Line(refill_ + at) : read), echoed(kStreaming && kEchoes ? Line(refill_ + at + lead_) : passed);
     kStreaming ? read.stream_to(to_ + at) : read.store_to(to_ + at);
     if (kRefills) passed.store_to(from_ + at);
-    if (kEchoes) passed.store_to(again_ + at);
+    if (kEchoes) kStreaming ? echoed.stream_to(again_ + at + lead_) : echoed.store_to(again_ + at);
   }
 
   ALWAYS_INLINE void edge(int64_t begin, int64_t end) {
     if (kStreaming) stream_edge(to_ + begin, from_ + begin, end - begin);
     if (!kStreaming && to_ != from_) memcpy(to_ + begin, from_ + begin, end - begin);
     if (kRefills) memcpy(from_ + begin, refill_ + begin, end - begin);
-    if (kEchoes) memcpy(again_ + begin, from_ + begin, end - begin);
+  }
+
+  ALWAYS_INLINE void echo_edge(int64_t begin, int64_t end) {
+    if (kEchoes && kStreaming) stream_edge(again_ + begin, refill_ + begin, end - begin);
+    if (kEchoes && !kStreaming) memcpy(again_ + begin, from_ + begin, end - begin);
   }
 
   ALWAYS_INLINE void fetch(int64_t at) {
@@ -104,9 +119,10 @@ class Mover {
   Track<kStreaming ? kUnused : kWritten> dst_;
   Track<kClaims ? kWritten : kRead> src_;
   Track<kRefills ? kRead : kUnused> fresh_;
-  Track<kEchoes ? kWritten : kUnused> echo_;
+  Track<kEchoes && !kStreaming ? kWritten : kUnused> echo_;
   const char* wanted_;
   const bool alone_;
+  int64_t lead_ = 0;
   char *to_ = nullptr, *from_ = nullptr, *refill_ = nullptr, *again_ = nullptr;  // the origins of the stretch in hand
 };
 
@@ -118,8 +134,9 @@ __attribute__((noinline)) void move_with(const Stretches& stretches, const Movin
 }  // namespace
 
 void move(const Stretches& stretches, const Moving& moving) {
-  const bool refills = moving.fresh.first, streaming = moving.streaming;
-  Move* loop = moving.echo.first ? (refills ? move_with<false, true, true> : move_with<false, false, true>)
+  const bool refills = moving.fresh.first, echoes = moving.echo.first, streaming = moving.streaming;
+  Move* loop = echoes && refills ? (streaming ? move_with<true, true, true> : move_with<false, true, true>)
+               : echoes          ? move_with<false, false, true>
                : refills         ? (streaming ? move_with<true, true, false> : move_with<false, true, false>)
                : moving.claims   ? (streaming ? move_with<true, false, false, true> : move_with<false, false, false, true>)
                                  : (streaming ? move_with<true, false, false> : move_with<false, false, false>);
