@@ -32,7 +32,7 @@ class Framing(NamedTuple):
 _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
 # AMD's last-level cache, unless it is Zen 1's small one, is quick enough for longer chunks, and there packets beat long
 # messages at any length.
-_OVER_TCP_ON_AMD = Framing(24 * 63 << 10, 2 << 20, 63 << 10)
+_OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 2 << 20, 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
 _WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
 # AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds. Where ranks take turns

@@ -179,7 +179,7 @@ def test_lengths_around_the_ends_of_messages(world, monkeypatch, amd_ranks, zen1
     monkeypatch.setattr(_native, "IS_AMD", world.rank < amd_ranks)
     monkeypatch.setattr(_native, "IS_ZEN1", world.rank < zen1_ranks)
     xs = [values((1_700_000,), "uint8", rank) for rank in range(world.size)]
-    ends = (63, 2 * 63, 384, 63 + 384, 512, 24 * 63, 25 * 63)
+    ends = (63, 2 * 63, 384, 63 + 384, 512, 16 * 63, 17 * 63)
     with world.split(0) as group:
         for length in (kib * 1024 + more for kib in ends for more in (-1, 0, 1, 256, 257)):
             assert_same(group.all_gather(xs[world.rank][:length]), np.concatenate([x[:length] for x in xs]))
