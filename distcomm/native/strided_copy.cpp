@@ -58,10 +58,12 @@ void copy_along(char* dst, const char* src, int64_t row, const Dim* dims, int nd
 
 // The other copies must have rows worth a loop.
 bool worth_gathering_once(int64_t row, const Dim* dims, int ndim, int axis) {
+  constexpr int64_t kLongRow = 1 << 10, kLongCopy = 8 << 10;  // bytes
   const Dim copies = dims[axis];
-  if (row > 16 || copies.src || !dims[ndim - 1].src) return false;
+  if (row >= kLongRow || copies.src || !dims[ndim - 1].src) return false;
   int64_t rows = 1;  // that lie end to end in a copy
   for (int at = ndim - 1; at > axis && dims[at].dst == rows * row; --at) rows *= dims[at].extent;
+  if (row > 16) return rows * row >= kLongCopy && copies.extent > 2;
   return (rows >= 4 || rows * row >= 32) && rows * (copies.extent - 1) >= 10;
 }
 

@@ -88,6 +88,17 @@ def test_scattered_tensors_that_are_repeated_or_interleaved(device_kind, dtype):
     check_kernel(device_kind, "concat", [rows] * 3, 1, layouts=layouts)
 
 
+@pytest.mark.parametrize("width", [17, 351, 1023, 1024])
+def test_repeats_of_padded_rows(width):
+    """Rows under 1 KiB are gathered into the first copy, from which the others are made."""
+    x = random_bits((3, 500, width + 5), "uint8")[..., :width]
+    assert_same(dc.tile(x, (1, 3, 1)), np.tile(x, (1, 3, 1)))
+    assert_same(dc.repeat(x, 4, 0), np.repeat(x, 4, 0))
+    out = np.zeros((9, 500, width + 1), "uint8")
+    dc.tile(x, (3, 1, 1), out=out[..., :width])
+    assert_same(out, np.pad(np.tile(x, (3, 1, 1)), ((0, 0), (0, 0), (0, 1))))
+
+
 @item_sizes
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 16, 33])
 def test_short_rows(device_kind, dtype, width):
