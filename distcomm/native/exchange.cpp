@@ -10,6 +10,7 @@ namespace distcomm {
 namespace {
 
 constexpr int64_t kLongChunk = 16 << 10;  // below this, a chunk's time is latency, which streaming only adds to
+constexpr int64_t kPage = 4096;
 
 enum Side { kInput, kOutput, kFresh, kTwin, kSides };
 
@@ -28,8 +29,10 @@ Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int s
     : steps_(std::move(steps)), receives_(std::move(receives)), stages_(stages), slots_(slots),
       batches_(std::move(batches)), digest_(digest), touched_bytes_(touched_bytes) {
   pair_up(steps_, receives_);
-  for (const Batch& batch : batches_) {
-    rounds_ += batch.rounds;
+  for (Batch& batch : batches_) {
+    rounds_ += batch.rounds = divide_up(batch.longest, batch.chunk);
+    const int64_t page = kPage / batch.elements[kInputForm].size();  // whole ones keep a slot's distance from its tensors
+    if (slots.evenly && batch.rounds > 1) batch.chunk = std::min(batch.chunk, divide_up(batch.longest, batch.rounds * page) * page);
     for (int64_t length : batch.lengths) long_chunks_ |= length * batch.elements[kInputForm].size() >= kLongChunk;
   }
 }

@@ -13,19 +13,23 @@
 
 namespace distcomm {
 
+inline int64_t divide_up(int64_t count, int64_t each) { return (count + each - 1) / each; }
+
 // The tensors of one dtype.
 struct Batch {
   std::array<Element, 3> elements;
   Op op;
   int divisor;
-  int64_t chunk, rounds;
+  int64_t chunk, longest;        // elements: of a lane in one round, and the most in any rank's lane
   std::vector<int64_t> lengths;  // elements, by lane
   std::vector<std::optional<Stream>> inputs, outputs;
+  int64_t rounds = 0;  // set by Exchange
 };
 
 // As in distcomm/transports/host.py.
 struct Slots {
   int64_t bytes, shift;
+  bool evenly;
 };
 
 class Exchange {

@@ -8,8 +8,6 @@ namespace {
 
 constexpr int64_t kLaneAlignment = 64;  // elements
 
-int64_t divide_up(int64_t count, int64_t each) { return (count + each - 1) / each; }
-
 }  // namespace
 
 ExchangeBuilder::ExchangeBuilder(const Ways& ways, const std::vector<Load>& loads) : mates_(ways.mates) {
@@ -75,7 +73,7 @@ Exchange ExchangeBuilder::finish(Op op, int divisor, uint64_t digest) {
     int widest = 0;
     for (int form : way_->forms) widest = std::max(widest, elements[form].size());
     const int64_t chunk = way_->slots.bytes / widest;
-    Batch& batch = batches.emplace_back(Batch{elements, op, divisor, chunk, divide_up(longest, chunk), {}, {}, {}});
+    Batch& batch = batches.emplace_back(Batch{elements, op, divisor, chunk, longest, {}, {}, {}});
     batch.lengths.reserve(way_->lanes), batch.inputs.reserve(way_->lanes), batch.outputs.reserve(way_->lanes);
     for (auto& [sent, kept] : draft.lanes) {
       batch.lengths.push_back(sent.bytes ? sent.bytes / elements[kInputForm].size() : kept.bytes / elements[kResultForm].size());

@@ -15,7 +15,9 @@ std::array<Element, 3> read_elements(nb::handle record) {
   return {{{codes[0]}, {codes[1]}, {codes[2]}}};
 }
 
-Slots read_slots(nb::handle slots) { return {field<int64_t>(slots, "nbytes"), field<int64_t>(slots, "shift")}; }
+Slots read_slots(nb::handle slots) {
+  return {field<int64_t>(slots, "nbytes"), field<int64_t>(slots, "shift"), field<bool>(slots, "evenly")};
+}
 
 Step read_step(nb::handle step) {
   auto read_source = [](nb::handle source) { return Source{nb::cast<int>(source[0]), nb::cast<int>(source[1])}; };
@@ -36,7 +38,7 @@ Batch read_batch(nb::handle batch, const std::shared_ptr<const Parts>& parts) {
     return Stream(parts, (const Window*)windows.data(), windows.shape(0));
   };
   return {read_elements(batch), (Op)field<int>(batch, "op"), field<int>(batch, "divisor"),
-          field<int64_t>(batch, "chunk"), field<int64_t>(batch, "rounds"), field<std::vector<int64_t>>(batch, "lengths"),
+          field<int64_t>(batch, "chunk"), field<int64_t>(batch, "longest"), field<std::vector<int64_t>>(batch, "lengths"),
           each(batch.attr("inputs"), read_stream), each(batch.attr("outputs"), read_stream)};
 }
 

@@ -35,10 +35,14 @@ class Batch(NamedTuple):
     op: int
     divisor: int
     chunk: int  # elements of each lane that one round moves
-    rounds: int
+    longest: int  # no rank has more elements in a lane
     lengths: list[int]
     inputs: list[Stream | None]
     outputs: list[Stream | None]
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.longest // self.chunk)
 
     def chunk_length(self, lane: int, round: int) -> int:
         return max(0, min(self.chunk, self.lengths[lane] - round * self.chunk))
@@ -108,7 +112,7 @@ class Lanes:
             ]
             chunk = slot_bytes // max(sizes[form] for form in forms)
             op, divisor = op_and_divisor(self.traffic.op, size)
-            batches.append(Batch(key.elements, op, divisor, chunk, -(-longest // chunk), lengths, inputs, outputs))
+            batches.append(Batch(key.elements, op, divisor, chunk, longest, lengths, inputs, outputs))
         return batches
 
     def runs(self, stream: Stream, side: int) -> list[Run]:

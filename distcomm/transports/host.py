@@ -12,7 +12,10 @@ from distcomm.transports.mpi import Channel
 # Bytes that a rank sends in one tick. Within a host they must stay in its second-level cache; over MPI, each tick has a
 # fixed cost that larger ones spread.
 _CACHED_TICK = 256 << 10
-_TIGHT_SLOT = 128 << 10  # where that cache also holds another rank's data, or the input that a pair folds a tick later
+_TIGHT_SLOT = 128 << 10  # where that cache also holds another rank's data
+# There it also holds the input that a pair folds a tick later. Not a power of two: AMD's first-level cache confuses
+# addresses that lie 32 such slots apart, give or take one, as the two streams of a lane of that length do.
+_SWAPPED_SLOT = 140 << 10
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
 _SMALLEST_SLOT = 4 << 10
@@ -46,6 +49,7 @@ class Slots(NamedTuple):
 
     nbytes: int
     shift: int  # by which they move at every second use of the bank
+    evenly: bool  # a lane's chunks are alike. A short one would leave the rest of a swapped slot in the wrong cache
 
 
 class WireLayout(NamedTuple):
@@ -119,14 +123,14 @@ class HostTransport:
         elif self.crowded and self._framing.crowded_slot:
             room = min(room, self._framing.crowded_slot)
         elif self._swaps_banks:
-            room = min(room, _TIGHT_SLOT)
+            room = min(room, _SWAPPED_SLOT)
         else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
             if self.crowded:
                 room = min(room, _TIGHT_SLOT)
             if room * schedule.width <= self._framing.shift:
                 shift = self._framing.shift
-        return Slots(room // 256 * 256, shift)
+        return Slots(room // 256 * 256, shift, self._swaps_banks)
 
     def release(self) -> None:
         for memory in self._memory:
