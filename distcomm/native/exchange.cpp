@@ -47,26 +47,28 @@ Exchange::Chunk Exchange::chunk(int64_t round, int lane) const {
   return {nullptr, 0, 0};
 }
 
+const char* Exchange::output_at(int64_t round, int lane, Addresses addresses) const {
+  const auto [batch, begin, count] = chunk(round, lane);
+  return count ? Stream::Cursor(batch->outputs[lane].value(), begin * batch->elements[kResultForm].size(), addresses).dense() : nullptr;
+}
+
 // Most of them, to judge by a few places.
 bool Exchange::outputs_are_unmapped(Addresses addresses) const {
   constexpr int kPlaces = 5;
   const auto keeper = std::find_if(steps_.begin(), steps_.end(), [](const Step& step) { return step.keep; });
   int votes = 0;
-  for (int place = 0; keeper != steps_.end() && place < kPlaces; ++place) {
-    const Chunk at = chunk(rounds_ * (2 * place + 1) / (2 * kPlaces), keeper->lane);
-    if (!at.count) continue;
-    const Stream::Cursor cursor(at.batch->outputs[keeper->lane].value(), at.begin * at.batch->elements[kResultForm].size(), addresses);
-    if (const char* address = cursor.dense()) votes += is_mapped(address) ? -1 : 1;
-  }
+  for (int place = 0; keeper != steps_.end() && place < kPlaces; ++place)
+    if (const char* address = output_at(rounds_ * (2 * place + 1) / (2 * kPlaces), keeper->lane, addresses))
+      votes += is_mapped(address) ? -1 : 1;
   return votes > 0;
 }
 
 // One run of an exchange.
 class Exchange::Pass {
  public:
-  Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, bool large, Workspace& workspace)
+  Pass(const Exchange& exchange, Wire& wire, Addresses addresses, bool in_place, bool large, bool unmapped, Workspace& workspace)
       : exchange_(exchange), wire_(wire), addresses_(addresses), in_place_(in_place), workspace_(workspace),
-        large_(large), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()),
+        large_(large), unmapped_(unmapped), long_chunks_(exchange.long_chunks_), first_tick_(wire.tick()),
         ticks_(exchange.rounds_ + exchange.stages_ - 1) {
     workspace.landings.resize(2 * exchange.receives_.size());
   }
@@ -76,6 +78,7 @@ class Exchange::Pass {
     holding_ = with_header && !wire_.one_island();
     workspace_.held_sends.clear(), workspace_.held_receives.clear();
     for (int64_t tick = 0; tick < ticks_; ++tick) {
+      if (unmapped_) map_ahead(tick);
       post_receives(tick);
       if (tick > 0) wire_.await_mates();
       if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
@@ -129,6 +132,14 @@ class Exchange::Pass {
   // A scattered input is read only once. In place, though, an input that is only kept need not be read at all.
   bool reads_packed(const Step& step, Chunk chunk) const {
     return step.packed >= 0 && !(in_place_ && step.passes_input_on()) && !whole(chunk.batch->inputs[step.lane], chunk, step.reads);
+  }
+
+  // Ranks wait for each other in every tick, so they take the long faults of huge pages in the same ones.
+  void map_ahead(int64_t tick) const {
+    const int64_t period = std::max<int64_t>(1, kHugePage / exchange_.slots_.bytes);
+    if (tick % period) return;
+    for (const Step& step : exchange_.steps_)
+      if (const char* address = step.keep ? exchange_.output_at(tick + period, step.lane, addresses_) : nullptr) map_page(address);
   }
 
   void post_receives(int64_t tick) {
@@ -268,7 +279,7 @@ class Exchange::Pass {
   Addresses addresses_;
   const bool in_place_;
   Workspace& workspace_;
-  const bool large_, long_chunks_;
+  const bool large_, unmapped_, long_chunks_;
   const uint64_t first_tick_;
   const int64_t ticks_;
   bool holding_ = false;
@@ -284,10 +295,11 @@ bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
   if (!header_rides && !wire.agree(digest_)) return false;
   if (!rounds_) return true;
   thread_local Workspace workspace;
+  const bool outgrows_cache = worth_streaming(touched_bytes_, !wire.alone() && !wire.mates_are_far());
   // A page is in the cache when its fault has zeroed it, so streaming would write it to memory twice.
-  const bool large = worth_streaming(touched_bytes_, !wire.alone() && !wire.mates_are_far()) && !outputs_are_unmapped(addresses);
+  const bool unmapped = outgrows_cache && outputs_are_unmapped(addresses), large = outgrows_cache && !unmapped;
   LoopScope scope(large);
-  return Pass(*this, wire, addresses, in_place, large, workspace).run(header_rides);
+  return Pass(*this, wire, addresses, in_place, large, unmapped, workspace).run(header_rides);
 }
 
 }  // namespace distcomm

@@ -48,6 +48,7 @@ class Exchange {
   };
   class Pass;
   Chunk chunk(int64_t round, int lane) const;
+  const char* output_at(int64_t round, int lane, Addresses addresses) const;  // null unless it is dense there
   bool outputs_are_unmapped(Addresses addresses) const;
 
   std::vector<Step> steps_;

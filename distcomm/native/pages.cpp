@@ -6,7 +6,7 @@
 namespace distcomm {
 namespace {
 
-constexpr uintptr_t kHugePage = 2 << 20, kWorthASystemCall = 32 << 10;
+constexpr uintptr_t kWorthASystemCall = 32 << 10;
 const uintptr_t kPage = sysconf(_SC_PAGESIZE);
 
 void populate(uintptr_t begin, uintptr_t end) {
@@ -16,7 +16,7 @@ void populate(uintptr_t begin, uintptr_t end) {
 }
 
 // Whether it does depends on the allocator and on the system's settings, so one is tried.
-bool gets_huge_page(uintptr_t start) { return populate(start, start + 1), is_mapped((void*)(start + kHugePage - 1)); }
+bool gets_huge_page(uintptr_t start) { return map_page((void*)start), is_mapped((void*)(start + kHugePage - 1)); }
 
 }  // namespace
 
@@ -25,6 +25,8 @@ bool is_mapped(const void* address) {
   mincore((void*)((uintptr_t)address & -kPage), 1, &state);
   return state & 1;
 }
+
+void map_page(const void* address) { populate((uintptr_t)address, (uintptr_t)address + 1); }
 
 void map_pages(uintptr_t begin, uintptr_t end, bool leave_huge) {
   // The allocator itself touches only the ends.
