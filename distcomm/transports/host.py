@@ -13,8 +13,8 @@ from distcomm.transports.mpi import Channel
 # fixed cost that larger ones spread.
 _CACHED_TICK = 256 << 10
 _TIGHT_SLOT = 128 << 10  # where that cache also holds another rank's data
-# There it also holds the input that a pair folds a tick later. Not a power of two: AMD's first-level cache confuses
-# addresses that lie 32 such slots apart, give or take one, as the two streams of a lane of that length do.
+# There it also holds the input that a pair folds a tick later. Not a power of two: AMD's first-level cache seems to
+# confuse addresses that lie 32 such slots apart, give or take one, as the two streams of a lane of that length do.
 _SWAPPED_SLOT = 140 << 10
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20

@@ -67,7 +67,7 @@ struct Moving {
   Places dst, src;
   bool streaming = false;
   Places fresh = {};    // if given, these overwrite the source once it is read
-  Places echo = {};     // if given, gets `fresh` too, or else the source, which is not with `streaming`
+  Places echo = {};     // if given, gets `fresh` too, or else the source. With `streaming` it needs `fresh`
   bool claims = false;  // the source will be overwritten soon, so its lines are fetched for writing
   const char* wanted = nullptr;  // a streaming move fetches as many bytes from here, while its stores drain
 };
