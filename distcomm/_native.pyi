@@ -7,6 +7,7 @@ NEW_PAGES_FROM: int
 WIRE_TAGS: int
 IS_AMD: bool
 IS_ZEN1: bool
+IS_ZEN4_OR_LATER: bool
 
 class MpiFailure(Exception): ...
 

@@ -40,7 +40,7 @@ class Ways(NamedTuple):
     small: Way
     large: Way
     small_lane: int  # bytes
-    mates: int
+    cache_sharers: int
 
 
 class Handling(NamedTuple):
@@ -125,7 +125,7 @@ def _draw(host: HostTransport, rank: int, ordered: bool, stage: Sequence[Any]) -
     def ways(pattern: Pattern, root: int) -> Ways:
         both = (routed(pattern, host.topology, root, large, ordered, rank) for large in (False, True))
         small, large = (Way(schedule, route, host.slots(schedule)) for schedule, route in both)
-        return Ways(small, large, SMALL_LANE, host.mates)
+        return Ways(small, large, SMALL_LANE, host.cache_sharers)
 
     traffic, stacks = sample(DTYPES["float32"]), arguments.get("stack", False)
     joins = "stack" in arguments or "concat_axis" in arguments

@@ -38,7 +38,7 @@ class CollectiveProgram(Program):
         schedule, own = self._route(lanes, host.topology, on_gpu=False)
         slots = host.slots(schedule)
         batches = lanes.batches(False, schedule.lanes, schedule.recut, schedule.forms, slots.nbytes, host.topology.size)
-        touched = (read + written) * host.mates  # they share the cache
+        touched = (read + written) * host.cache_sharers
         self._host = _native.Exchange(own, slots, lanes.parts, batches, digest, touched)
         self._gpu_lanes = lanes if lanes.keys(on_gpu=True) else None
         self._gpu: GpuExchange | None = None

@@ -104,7 +104,7 @@ def start(comm: Any, settings: Settings, failure: Exception | None = None, crowd
         raise
     events = timeline(settings.trace, said[0]["job"], mpi.COMM_WORLD.Get_rank()) if settings.trace else None
     framing = choose_framing(hosts, [fields["machine"] for fields in said])
-    host = HostTransport(channel, topology, memory, crowded, framing)
+    host = HostTransport(channel, hosts, topology, memory, crowded, framing)
     return Site(settings, presence, hosts, host, _translate(comm, mpi.COMM_WORLD), events)
 
 

@@ -1,6 +1,7 @@
 #include "exchange.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "instruction_set.h"
 #include "pages.h"
@@ -10,7 +11,6 @@ namespace distcomm {
 namespace {
 
 constexpr int64_t kLongChunk = 16 << 10;  // below this, a chunk's time is latency, which streaming only adds to
-constexpr int64_t kPage = 4096;
 
 enum Side { kInput, kOutput, kFresh, kTwin, kSides };
 
@@ -30,18 +30,16 @@ Exchange::Exchange(std::vector<Step> steps, std::vector<Receive> receives, int s
       batches_(std::move(batches)), digest_(digest), touched_bytes_(touched_bytes) {
   pair_up(steps_, receives_);
   for (Batch& batch : batches_) {
-    rounds_ += batch.rounds = divide_up(batch.longest, batch.chunk);
-    const int64_t page = kPage / batch.elements[kInputForm].size();  // whole ones keep a slot's distance from its tensors
-    if (slots.evenly && batch.rounds > 1) batch.chunk = std::min(batch.chunk, divide_up(batch.longest, batch.rounds * page) * page);
+    batch.cut(slots.evenly, slots.lone_bytes);
+    rounds_ += batch.rounds;
     for (int64_t length : batch.lengths) long_chunks_ |= length * batch.elements[kInputForm].size() >= kLongChunk;
   }
 }
 
-Exchange::Chunk Exchange::chunk(int64_t round, int lane) const {
+Chunk Exchange::chunk(int64_t round, int lane) const {
   if (round >= 0)
     for (const Batch& batch : batches_) {
-      int64_t begin = round * batch.chunk;
-      if (round < batch.rounds) return {&batch, begin, std::clamp<int64_t>(batch.lengths[lane] - begin, 0, batch.chunk)};
+      if (round < batch.rounds) return batch.chunk(round, lane);
       round -= batch.rounds;
     }
   return {nullptr, 0, 0};
@@ -63,6 +61,11 @@ bool Exchange::outputs_are_unmapped(Addresses addresses) const {
   return votes > 0;
 }
 
+void Exchange::map_outputs(int64_t round, Addresses addresses) const {
+  for (const Step& step : steps_)
+    if (const char* address = step.keep ? output_at(round, step.lane, addresses) : nullptr) map_page(address);
+}
+
 // One run of an exchange.
 class Exchange::Pass {
  public:
@@ -78,7 +81,7 @@ class Exchange::Pass {
     holding_ = with_header && !wire_.one_island();
     workspace_.held_sends.clear(), workspace_.held_receives.clear();
     for (int64_t tick = 0; tick < ticks_; ++tick) {
-      if (unmapped_) map_ahead(tick);
+      if (unmapped_ && faults_gain_from_lockstep()) map_ahead(tick);
       post_receives(tick);
       if (tick > 0) wire_.await_mates();
       if (tick == 1 && with_header && !wire_.mates_posted(exchange_.digest_)) return false;
@@ -137,9 +140,7 @@ class Exchange::Pass {
   // Ranks wait for each other in every tick, so they take the long faults of huge pages in the same ones.
   void map_ahead(int64_t tick) const {
     const int64_t period = std::max<int64_t>(1, kHugePage / exchange_.slots_.bytes);
-    if (tick % period) return;
-    for (const Step& step : exchange_.steps_)
-      if (const char* address = step.keep ? exchange_.output_at(tick + period, step.lane, addresses_) : nullptr) map_page(address);
+    if (tick % period == 0) exchange_.map_outputs(tick + period, addresses_);
   }
 
   void post_receives(int64_t tick) {
@@ -296,8 +297,12 @@ bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
   if (!rounds_) return true;
   thread_local Workspace workspace;
   const bool outgrows_cache = worth_streaming(touched_bytes_, !wire.alone() && !wire.mates_are_far());
-  // A page is in the cache when its fault has zeroed it, so streaming would write it to memory twice.
-  const bool unmapped = outgrows_cache && outputs_are_unmapped(addresses), large = outgrows_cache && !unmapped;
+  // A page is in the cache when its fault has zeroed it, so streaming would write it to memory twice. Ranks that take
+  // turns on a core would evict each other's pages, though, so they map them all first.
+  bool unmapped = outgrows_cache && outputs_are_unmapped(addresses);
+  if (wire.crowded() && std::exchange(unmapped, false))
+    for (int64_t round = 0; round < rounds_; ++round) map_outputs(round, addresses);
+  const bool large = outgrows_cache && !unmapped;
   LoopScope scope(large);
   return Pass(*this, wire, addresses, in_place, large, unmapped, workspace).run(header_rides);
 }

@@ -4,32 +4,16 @@
 // and what a step sends in one tick is read in the next.
 #pragma once
 
-#include <array>
-#include <optional>
-
-#include "steps.h"
-#include "stream.h"
+#include "batch.h"
 #include "wire.h"
 
 namespace distcomm {
-
-inline int64_t divide_up(int64_t count, int64_t each) { return (count + each - 1) / each; }
-
-// The tensors of one dtype.
-struct Batch {
-  std::array<Element, 3> elements;
-  Op op;
-  int divisor;
-  int64_t chunk, longest;        // elements: of a lane in one round, and the most in any rank's lane
-  std::vector<int64_t> lengths;  // elements, by lane
-  std::vector<std::optional<Stream>> inputs, outputs;
-  int64_t rounds = 0;  // set by Exchange
-};
 
 // As in distcomm/transports/host.py.
 struct Slots {
   int64_t bytes, shift;
   bool evenly;
+  int64_t lone_bytes;
 };
 
 class Exchange {
@@ -42,14 +26,11 @@ class Exchange {
   bool run(Wire& wire, Addresses addresses, bool in_place) const;
 
  private:
-  struct Chunk {
-    const Batch* batch;
-    int64_t begin, count;  // elements
-  };
   class Pass;
   Chunk chunk(int64_t round, int lane) const;
   const char* output_at(int64_t round, int lane, Addresses addresses) const;  // null unless it is dense there
   bool outputs_are_unmapped(Addresses addresses) const;
+  void map_outputs(int64_t round, Addresses addresses) const;  // the pages in which that round's chunks start
 
   std::vector<Step> steps_;
   std::vector<Receive> receives_;

@@ -10,7 +10,7 @@ constexpr int64_t kLaneAlignment = 64;  // elements
 
 }  // namespace
 
-ExchangeBuilder::ExchangeBuilder(const Ways& ways, const std::vector<Load>& loads) : mates_(ways.mates) {
+ExchangeBuilder::ExchangeBuilder(const Ways& ways, const std::vector<Load>& loads) : cache_sharers_(ways.cache_sharers) {
   int64_t longest_bytes = 0;
   for (const Load& load : loads) longest_bytes += load.longest * load.elements[kInputForm].size();
   way_ = longest_bytes > ways.small_lane ? &ways.large : &ways.small;
@@ -52,7 +52,7 @@ void ExchangeBuilder::append(Lane& lane, Side side, const Slice& slice) {
   if (!bytes) return;
   const int64_t offset = by_numel ? 0 : slice.begin * slice.axes[slice.axis].stride, skipped = by_numel ? slice.begin * size : 0;
   if (slice.stored == slice.on_wire && (!ndim || (ndim == 1 && dims[0].src == size))) {
-    lane.segments.push_back({lane.bytes, bytes, offset + skipped, slice.slot, nullptr});
+    lane.segments.push_back({lane.bytes, bytes, offset + skipped, slice.slot, false, nullptr});
   } else {
     Run run{slice.slot, -1, offset, 0, slice.stored, slice.on_wire, {dims, dims + ndim}, {}};
     std::reverse(run.dims.begin(), run.dims.end());
@@ -61,7 +61,7 @@ void ExchangeBuilder::append(Lane& lane, Side side, const Slice& slice) {
       for (Dim& dim : run.dims) std::swap(dim.src, dim.dst);
     }
     if (!parts_) parts_ = std::make_shared<Parts>();
-    lane.segments.push_back({lane.bytes, bytes, skipped, 0, &parts_->emplace_back(std::vector<Run>{std::move(run)})});
+    lane.segments.push_back({lane.bytes, bytes, skipped, 0, false, &parts_->emplace_back(std::vector<Run>{std::move(run)})});
   }
   lane.bytes += bytes, bytes_[side] += bytes;
 }
@@ -72,8 +72,8 @@ Exchange ExchangeBuilder::finish(Op op, int divisor, uint64_t digest) {
     const auto& [elements, longest] = draft.load;
     int widest = 0;
     for (int form : way_->forms) widest = std::max(widest, elements[form].size());
-    const int64_t chunk = way_->slots.bytes / widest;
-    Batch& batch = batches.emplace_back(Batch{elements, op, divisor, chunk, longest, {}, {}, {}});
+    const int64_t room = way_->slots.bytes / widest;
+    Batch& batch = batches.emplace_back(Batch{elements, op, divisor, room, longest, {}, {}, {}});
     batch.lengths.reserve(way_->lanes), batch.inputs.reserve(way_->lanes), batch.outputs.reserve(way_->lanes);
     for (auto& [sent, kept] : draft.lanes) {
       batch.lengths.push_back(sent.bytes ? sent.bytes / elements[kInputForm].size() : kept.bytes / elements[kResultForm].size());
@@ -81,7 +81,7 @@ Exchange ExchangeBuilder::finish(Op op, int divisor, uint64_t digest) {
       batch.outputs.emplace_back(std::in_place, parts_, std::move(kept.segments));
     }
   }
-  const int64_t touched = (bytes_[kSent] + bytes_[kKept]) * mates_;  // they share the cache
+  const int64_t touched = (bytes_[kSent] + bytes_[kKept]) * cache_sharers_;
   return {way_->steps, way_->receives, way_->stages, way_->slots, std::move(batches), digest, touched};
 }
 

@@ -19,7 +19,7 @@ struct Way {
 struct Ways {
   Way small, large;
   int64_t small_lane;
-  int mates;
+  int cache_sharers;
 };
 
 struct Axis {
@@ -68,7 +68,7 @@ class ExchangeBuilder {
   void append(Lane& lane, Side side, const Slice& slice);
 
   const Way* way_;
-  int mates_;
+  int cache_sharers_;
   std::vector<Draft> drafts_;
   std::shared_ptr<Parts> parts_;  // made for the first slice that is not a plain dense copy
   int64_t bytes_[2] = {};

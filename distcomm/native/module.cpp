@@ -32,6 +32,7 @@ NB_MODULE(_native, m) {
   m.attr("BESIDE_BANKS") = kBesideBanks;
   m.attr("IS_AMD") = is_amd();
   m.attr("IS_ZEN1") = is_zen1();
+  m.attr("IS_ZEN4_OR_LATER") = is_zen4_or_later();
   m.attr("BANKS") = kBanks;
   m.attr("NEW_PAGES_FROM") = kNewPagesFrom;
   m.attr("WIRE_TAGS") = kDataTag + 1;

@@ -7,7 +7,8 @@ namespace distcomm {
 #ifdef __x86_64__
 static inline bool is_amd() { return __builtin_cpu_is("amd"); }
 static inline bool is_zen1() { return __builtin_cpu_is("znver1"); }
-// By an instruction that came with it, since older compilers do not know its name.
+// These two by an instruction that came with each, since older compilers do not know their names.
+static inline bool is_zen4_or_later() { return is_amd() && __builtin_cpu_supports("avx512f"); }
 static inline bool is_zen5_or_later() { return is_amd() && __builtin_cpu_supports("avx512vp2intersect"); }
 static inline bool is_skylake_server() {
   return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") || __builtin_cpu_is("cooperlake");
@@ -16,6 +17,7 @@ static inline bool is_ice_lake_server() { return __builtin_cpu_is("icelake-serve
 #else
 static inline bool is_amd() { return false; }
 static inline bool is_zen1() { return false; }
+static inline bool is_zen4_or_later() { return false; }
 static inline bool is_zen5_or_later() { return false; }
 static inline bool is_skylake_server() { return false; }
 static inline bool is_ice_lake_server() { return false; }
@@ -36,5 +38,8 @@ static inline bool two_streams_beat_one() { return is_amd(); }
 
 // They move words of 8 bytes or more about as fast one by one, so a pass through a tile only adds to that.
 static inline bool wide_words_gain_from_tiles() { return !is_amd(); }
+
+// From Zen 4 on, mapping a page before its turn costs more than the ranks' waits for each other's faults.
+static inline bool faults_gain_from_lockstep() { return !is_zen4_or_later(); }
 
 }  // namespace distcomm

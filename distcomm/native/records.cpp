@@ -16,7 +16,8 @@ std::array<Element, 3> read_elements(nb::handle record) {
 }
 
 Slots read_slots(nb::handle slots) {
-  return {field<int64_t>(slots, "nbytes"), field<int64_t>(slots, "shift"), field<bool>(slots, "evenly")};
+  return {field<int64_t>(slots, "nbytes"), field<int64_t>(slots, "shift"), field<bool>(slots, "evenly"),
+          field<int64_t>(slots, "lone")};
 }
 
 Step read_step(nb::handle step) {
@@ -50,7 +51,7 @@ Way read_way(nb::handle way) {
 }
 
 Ways read_ways(nb::handle ways) {
-  return {read_way(ways.attr("small")), read_way(ways.attr("large")), field<int64_t>(ways, "small_lane"), field<int>(ways, "mates")};
+  return {read_way(ways.attr("small")), read_way(ways.attr("large")), field<int64_t>(ways, "small_lane"), field<int>(ways, "cache_sharers")};
 }
 
 Handling read_handling(nb::handle handling) {

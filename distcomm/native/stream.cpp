@@ -81,8 +81,8 @@ bool Part::add_rows(const Segment& whole, Segments& rows) const {
   each_box(whole.offset, whole.offset + whole.bytes, [&](const Run& run, int64_t src, int64_t dst, const Dim* dims, int ndim) {
     const int64_t bytes = dims[ndim - 1].extent * run.to.size();
     for_each_index(dims, ndim - 1, [&](int64_t s, int64_t d) {
-      rows.push_back(packs(run) ? Segment{whole.position + dst + d, bytes, src + s, run.src, nullptr}
-                                : Segment{whole.position + src + s, bytes, dst + d, run.dst, nullptr});
+      rows.push_back(packs(run) ? Segment{whole.position + dst + d, bytes, src + s, run.src, false, nullptr}
+                                : Segment{whole.position + src + s, bytes, dst + d, run.dst, false, nullptr});
     });
   });
   if (runs_.size() > 1) std::sort(rows.begin() + first, rows.end(), [](auto& a, auto& b) { return a.position < b.position; });
@@ -101,7 +101,7 @@ Segments Stream::segments_of(const Parts& parts, const Window* windows, size_t c
     if (window->begin == window->end) continue;
     const Part& part = parts.at(window->part);
     if (!part.dense_) {
-      segments.push_back({position, window->end - window->begin, window->begin, 0, &part});
+      segments.push_back({position, window->end - window->begin, window->begin, 0, false, &part});
       continue;
     }
     size_t at = part.first_reaching(window->begin);
@@ -109,7 +109,7 @@ Segments Stream::segments_of(const Parts& parts, const Window* windows, size_t c
       const Run& run = part.runs_.at(at);
       int64_t offset = (packs(run) ? run.src_offset : run.dst_offset) + begin - wire_offset(run);
       segments.push_back({position + begin - window->begin, std::min(window->end, part.reach_[at]) - begin, offset,
-                          packs(run) ? run.src : run.dst, nullptr});
+                          packs(run) ? run.src : run.dst, begin > window->begin, nullptr});
     }
   }
   return segments;
@@ -119,7 +119,7 @@ Stream::Stream(std::shared_ptr<const Parts> parts, Segments segments) : parts_(s
   if (segments_.empty()) return;
   for (const Segment& segment : segments_) has_long_rows_ |= segment.part && segment.part->long_rows_;
   const Segment last = segments_.back();
-  segments_.push_back({last.position + last.bytes, 0, 0, last.slot, nullptr});  // a cursor may rest on it, at the end
+  segments_.push_back({last.position + last.bytes, 0, 0, last.slot, false, nullptr});  // a cursor may rest on it, at the end
 }
 
 Stream::Cursor::Cursor(const Stream& stream, int64_t position, Addresses addresses)
@@ -134,10 +134,10 @@ Stream::Cursor Stream::Cursor::by_rows(int64_t bytes, Segments& room) const {
   for (int64_t taken; bytes; bytes -= taken, at.advance(taken)) {
     const Segment& in = *at.segment_;
     taken = std::min(bytes, at.available());
-    const Segment some{at.position_, taken, in.offset + at.position_ - in.position, in.slot, in.part};
+    const Segment some{at.position_, taken, in.offset + at.position_ - in.position, in.slot, false, in.part};
     if (!in.part || !in.part->long_rows_ || !in.part->add_rows(some, room)) room.push_back(some);
   }
-  room.push_back({at.position_, 0, 0, room.back().slot, nullptr});
+  room.push_back({at.position_, 0, 0, room.back().slot, false, nullptr});
   at.segment_ = room.data(), at.position_ = position_;
   return at;
 }

@@ -14,6 +14,7 @@ class Part;
 struct Segment {
   int64_t position, bytes, offset;  // the offset is into the part if there is one, else into the tensor
   int slot;
+  bool continues;  // the slice that the one before it is of
   const Part* part;
 };
 using Segments = std::vector<Segment>;
@@ -80,6 +81,14 @@ class Stream {
   };
 
   bool has_long_rows() const { return has_long_rows_; }
+  bool empty() const { return segments_.empty(); }
+
+  // Visits the first byte and the end of each tensor's slice.
+  template <class Visit>
+  void each_slice(Visit visit) const {
+    for (size_t first = 0, next = 1; next < segments_.size(); ++next)
+      if (!segments_[next].continues) visit(segments_[first].position, segments_[next].position), first = next;
+  }
 
  private:
   static Segments segments_of(const Parts& parts, const Window* windows, size_t count);

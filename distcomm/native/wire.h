@@ -49,6 +49,7 @@ class Wire {
   Waiter& waiter() { return waiter_; }
   bool one_island() const { return leaders_.count() == 1; }
   bool flat() const { return layout_.flat; }
+  bool crowded() const { return layout_.crowded; }
   int mate() const { return layout_.mate; }
   bool alone() const { return layout_.mates == 1; }
 

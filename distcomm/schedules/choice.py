@@ -58,7 +58,7 @@ def _personal(pattern: Pattern, size: int, root: int) -> Schedule:
             Step(1, lane, [OWN_INPUT if peer == rank else peer], keep=True) for lane, peer in receives.items()
         ]
 
-    return Schedule(steps, 2 * size if pattern == "all_to_all" else size, 2, max(1, size - 1), (INPUT,))
+    return Schedule(steps, 2 * size if pattern == "all_to_all" else size, 2, max(1, size - 1), (INPUT,), private=True)
 
 
 def _one_shot(size: int) -> Schedule:

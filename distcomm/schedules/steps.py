@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
     width: int  # no rank sends more messages in a round, or receives more from other islands
     forms: tuple[int, ...]  # that messages have
     recut: bool = False  # the lanes are equal cuts of one stream
+    private: bool = False  # some lanes are in the tensors of only some ranks
 
 
 class Topology:

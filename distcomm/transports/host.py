@@ -19,6 +19,7 @@ _SWAPPED_SLOT = 140 << 10
 _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
 _SMALLEST_SLOT = 4 << 10
+_ROOMY_SLOT = 256 << 10
 
 
 class Framing(NamedTuple):
@@ -27,21 +28,24 @@ class Framing(NamedTuple):
     chunk: int  # the longest between islands
     whole: int  # a shorter chunk is cut into messages that each fit a packet
     rider: int  # the most of the first chunk that serves as a header, where it must be copied
-    shift: int = 0  # as in Slots
-    pairs_swap: bool = True  # two ranks alone on a host swap their slots, which then do not move
+    lone: int  # as in Slots
+    shift: int = 0  # likewise
+    swapped_slot: int = _SWAPPED_SLOT  # if given, two ranks alone on a host swap their slots, which then do not move
     crowded_slot: int = 0  # if given, the longest slot on one host whose ranks outnumber its cores
 
 
-_OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10)
+_OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10, 512 << 10)
 # AMD's last-level cache, unless it is Zen 1's small one, is quick enough for longer chunks, and there packets beat long
 # messages at any length.
-_OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 2 << 20, 63 << 10)
+_OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 2 << 20, 63 << 10, 512 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
-_WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10)
+_WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10, 32 << 10)
 # AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds. Where ranks take turns
 # on a core, fewer turns gain more than a nearer cache.
 _ON_ONE_AMD_HOST = _WITHOUT_COPIES._replace(shift=_CACHED_TICK, crowded_slot=512 << 10)
-_ON_ONE_ZEN1_HOST = _ON_ONE_AMD_HOST._replace(pairs_swap=False)  # a swap is untimed there
+_ON_ONE_ZEN1_HOST = _ON_ONE_AMD_HOST._replace(swapped_slot=0)  # a swap is untimed there
+# From Zen 4 on, the second-level cache is twice as large.
+_ON_ONE_ZEN4_HOST = _ON_ONE_AMD_HOST._replace(chunk=1 << 20, swapped_slot=2 * _SWAPPED_SLOT)
 
 
 class Slots(NamedTuple):
@@ -50,6 +54,7 @@ class Slots(NamedTuple):
     nbytes: int
     shift: int  # by which they move at every second use of the bank
     evenly: bool  # a lane's chunks are alike. A short one would leave the rest of a swapped slot in the wrong cache
+    lone: int  # if given, so much of one tensor shares no chunk with others. MPI can then use it where it lies
 
 
 class WireLayout(NamedTuple):
@@ -72,14 +77,17 @@ class WireLayout(NamedTuple):
 
 def describe_machine() -> dict[str, bool]:
     rdma = bool(glob.glob("/sys/class/infiniband/*"))  # Linux lists RoCE and EFA devices there too
-    return {"rdma": rdma, "amd": _native.IS_AMD, "later_amd": _native.IS_AMD and not _native.IS_ZEN1}
+    later_amd = _native.IS_AMD and not _native.IS_ZEN1
+    return {"rdma": rdma, "amd": _native.IS_AMD, "later_amd": later_amd, "zen4": later_amd and _native.IS_ZEN4_OR_LATER}
 
 
 def choose_framing(hosts: Topology, machines: list[dict[str, bool]]) -> Framing:
-    rdma, amd, later_amd = (all(machine[trait] for machine in machines) for trait in ("rdma", "amd", "later_amd"))
-    if len(hosts.islands) == 1:
-        return _ON_ONE_AMD_HOST if later_amd else _ON_ONE_ZEN1_HOST if amd else _WITHOUT_COPIES
-    return _WITHOUT_COPIES if rdma else _OVER_TCP_ON_AMD if later_amd else _OVER_TCP
+    every = {trait: all(machine[trait] for machine in machines) for trait in machines[0]}
+    if len(hosts.islands) > 1:
+        return _WITHOUT_COPIES if every["rdma"] else _OVER_TCP_ON_AMD if every["later_amd"] else _OVER_TCP
+    if every["later_amd"]:
+        return _ON_ONE_ZEN4_HOST if every["zen4"] else _ON_ONE_AMD_HOST
+    return _ON_ONE_ZEN1_HOST if every["amd"] else _WITHOUT_COPIES
 
 
 def bank_bytes(topology: Topology) -> int:
@@ -95,14 +103,14 @@ def island_bytes(topology: Topology, rank: int) -> int:
 
 class HostTransport:
     def __init__(
-        self, channel: Channel, topology: Topology, shared: mmap.mmap, crowded: bool, framing: Framing
+        self, channel: Channel, hosts: Topology, topology: Topology, shared: mmap.mmap, crowded: bool, framing: Framing
     ) -> None:
         self.topology, self.crowded = topology, crowded
         self._framing = framing
         island = topology.island_of[channel.rank]
         mates, bank = topology.islands[island], bank_bytes(topology)
-        self.mates = len(mates)
-        self._swaps_banks = self.mates == topology.size == 2 and framing.pairs_swap
+        self.cache_sharers = len(hosts.islands[hosts.island_of[channel.rank]])
+        self._swaps_banks = len(mates) == topology.size == 2 and framing.swapped_slot > 0
         self._memory = (shared, shm.private(2 * bank))
         leaders = [members[0] for members in topology.islands]
         shared_at, inbox_at = map(shm.address_of, self._memory)
@@ -123,14 +131,24 @@ class HostTransport:
         elif self.crowded and self._framing.crowded_slot:
             room = min(room, self._framing.crowded_slot)
         elif self._swaps_banks:
-            room = min(room, _SWAPPED_SLOT)
+            room = min(room, self._framing.swapped_slot)
         else:
             room = min(room, max(_CACHED_TICK // schedule.width, _CACHED_TICK // 4))
             if self.crowded:
                 room = min(room, _TIGHT_SLOT)
             if room * schedule.width <= self._framing.shift:
                 shift = self._framing.shift
-        return Slots(room // 256 * 256, shift, self._swaps_banks)
+        lone = self._framing.lone if self._cuts_at_tensors(schedule, room) else 0
+        return Slots(room // 256 * 256, shift, self._swaps_banks, lone)
+
+    def _cuts_at_tensors(self, schedule: Schedule, room: int) -> bool:
+        """That adds rounds, which ranks count alike only if all see every lane.
+
+        It does not pay where many ranks have made slots short, or in recut lanes, whose short chunks would fall in
+        different rounds.
+        """
+        only_messages = len(self.topology.islands) == self.topology.size > 1
+        return only_messages and not (schedule.private or schedule.recut) and room >= _ROOMY_SLOT
 
     def release(self) -> None:
         for memory in self._memory:

@@ -10,6 +10,8 @@ from support.kinds import MIXED, assert_same
 from support.ranks import check_call, model_of
 from support.strategies import LENGTHS, axes, partitions, resized, shapes
 
+from distcomm.transports.host import HostTransport
+
 pytestmark = pytest.mark.mpi
 
 REDUCING = ("all_reduce", "reduce_scatter", "reduce")
@@ -56,13 +58,30 @@ def drawn_by_rank_0(world, strategy):
     return world.broadcast_object(found)
 
 
-def test_drawn_calls(world, kind):
+def check_drawn_calls(world, kind):
     for name, options, specs in drawn_by_rank_0(world, cases(world.size, kind.dtypes)):
 
         def make(rank, specs=specs):
             return [values(shape, dtype, (rank, i)) for i, (shape, dtype) in enumerate(specs[rank])]
 
         check_call(world, kind, name, make, layouts=(MIXED,), **options)
+
+
+def test_drawn_calls(world, kind):
+    check_drawn_calls(world, kind)
+
+
+def test_drawn_calls_in_tiny_chunks(world, host, monkeypatch):
+    """Small tensors then meet every way in which chunks begin and end."""
+    usual = HostTransport.slots
+
+    def tiny(transport, schedule):
+        slots = usual(transport, schedule)
+        return slots._replace(nbytes=64, lone=slots.lone and 24)
+
+    monkeypatch.setattr(HostTransport, "slots", tiny)
+    with world.split(0) as group:
+        check_drawn_calls(group, host)
 
 
 def test_drawn_calls_on_the_host_need_no_description(world, kind, descriptions):

@@ -10,6 +10,7 @@ from support.kinds import MIXED, assert_same
 from support.memory import MIB, measures_memory, peak_growth, resident
 from support.ranks import check_call, model_of
 
+import distcomm as dc
 from distcomm import _native
 
 pytestmark = pytest.mark.mpi
@@ -93,6 +94,43 @@ def test_hundreds_of_tensors_in_a_chunk(world, name, strided):
         side = mine if strided == "an input" else out
         side[630] = np.repeat(side[630], 2)[::2]
     assert_same(getattr(world, name)(mine, out=out), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("all_gather", {"dtype": "float16"}),
+        ("reduce_scatter", {"dtype": "float64"}),
+        *((name, {}) for name in ("all_gather", "all_reduce", "reduce", "broadcast", "gather", "scatter")),
+    ],
+    ids=str,
+)
+def test_long_tensors_between_short_ones(world, host, name, options):
+    """Over MPI, 32 or 512 KiB of one tensor get a chunk of their own. Ranks must cut alike, whatever their layouts."""
+    if world.size > 3:
+        pytest.skip("slow, and more ranks add nothing to it")
+    lengths = [5, 8191, 8192, 1, 0, 131_071, 131_072, 131_072, 3, 270_337, 7]
+
+    def tree(rank):
+        unequal = 9000 * rank * name.endswith("gather")
+        floats = [values(((n + unequal) * world.size,), "float32", (rank, i)) for i, n in enumerate(lengths)]
+        return [*floats, values((600_000 * world.size,), "int16", rank), values((world.size,), "int16", rank)]
+
+    xs = [tree(rank) for rank in range(world.size)]
+    expected = getattr(model_of(world), name)(xs, **options)
+    mine = [np.repeat(x, 2)[::2] if (i + world.rank) % 3 == 0 else x for i, x in enumerate(xs[world.rank])]
+    call = functools.partial(getattr(world, name), **options)
+    for _ in range(2):
+        assert_same(call(mine, out=None if expected is None else host.poisoned(expected)), expected)
+    assert_same(call({("planned",): mine}), None if expected is None else {("planned",): expected})
+
+
+def test_fused_stages_do_not_move_the_ends_of_chunks(world):
+    """Only one rank's long tensor is made of pieces, of which some are long too."""
+    xs = [[values((n,), "int32", (rank, n)) for n in (3, 140_000, 9000, 200_000)] for rank in range(world.size)]
+    joined = [np.concatenate(x) for x in xs]
+    result = world.all_gather(joined[world.rank]) if world.rank else dc.Pipeline(world).concat().all_gather()(xs[0])
+    assert_same(result, np.concatenate(joined))
 
 
 @pytest.mark.parametrize(
