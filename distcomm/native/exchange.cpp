@@ -137,6 +137,13 @@ class Exchange::Pass {
     return step.packed >= 0 && !(in_place_ && step.passes_input_on()) && !whole(chunk.batch->inputs[step.lane], chunk, step.reads);
   }
 
+  // A swapped slot cannot be read back, so a pair keeps a copy of a strided chunk in the inbox, which it has no other use for.
+  bool keeps_packed(const Step& step, Chunk chunk) const {
+    if (!step.rereads || !wire_.swaps_banks() || chunk.batch->inputs[step.lane]->has_long_rows()) return false;
+    const Stream::Cursor at = cursor(chunk.batch->inputs[step.lane], chunk, step.reads);
+    return !at.dense() && at.available() >= chunk.count * chunk.batch->elements[step.reads].size();
+  }
+
   // Ranks wait for each other in every tick, so they take the long faults of huge pages in the same ones.
   void map_ahead(int64_t tick) const {
     const int64_t period = std::max<int64_t>(1, kHugePage / exchange_.slots_.bytes);
@@ -212,9 +219,12 @@ class Exchange::Pass {
     std::vector<const char*>& sources = workspace_.sources;
     sources.clear();
     int input = -1;
+    const bool copied = !done && keeps_packed(step, chunk);
     for (const Source& source : step.sources) {
       if (source.mate == kFromInput && reads_packed(step, chunk)) {
         sources.push_back(mates_slot({wire_.mate(), step.packed}, tick));
+      } else if (source.mate == kFromInput && copied && !step.sends()) {
+        sources.push_back(wire_.inbox(tick - 1));
       } else if (source.mate == kFromInput) {
         input = sources.size();
         sources.push_back(nullptr);
@@ -228,6 +238,10 @@ class Exchange::Pass {
     }
     const int size = chunk.batch->elements[step.writes].size();
     char* slot = step.sends() ? slot_of(wire_.mate(), step.slot, tick) + done * size : nullptr;
+    if (copied && slot) {
+      compute(step, tick, chunk, input, wire_.inbox(tick), false);
+      return loops.move_bytes(slot, wire_.inbox(tick), chunk.count * size, false);
+    }
     char* lent = slot && step.passes_input_on() && !step.shared && !step.keep
                      ? lend(chunk.batch->inputs[step.lane], chunk, step.reads) : nullptr;
     // What is kept anyway is sent from there, unless that is past the cache.
@@ -262,7 +276,7 @@ class Exchange::Pass {
               .writes_both = wire_.slots_are_quick_to_claim(),
               .claims = input < 0 && wire_.swaps_banks(),
               .wanted = fetches ? mates_slot(*step.fetches, tick) : nullptr};
-    if (step.refiller >= 0 && wire_.swaps_banks() && (!folds || (sources == 2 && task.folds.refilling)))
+    if (step.refiller >= 0 && wire_.swaps_banks() && (!folds || (sources == 2 && input >= 0 && task.folds.refilling)))
       offer_refill(exchange_.steps_[step.refiller], tick, batch, task);
     refilled_ += perform(task);
   }

@@ -21,6 +21,14 @@ void find_packed(std::vector<Step>& steps) {
           reader.packed = sender.slot;
 }
 
+void find_rereading(std::vector<Step>& steps) {
+  for (Step& sender : steps)
+    if (sender.passes_input_on() && sender.shared && !sender.twinned)
+      for (Step& folder : steps)
+        if (folder.lane == sender.lane && folder.stage == sender.stage + 1 && folder.reads == sender.reads && folder.keep)
+          sender.rereads = folder.rereads = true;
+}
+
 // Only one term of a fold can wait in the place of its result.
 void find_folded(const std::vector<Step>& steps, std::vector<Receive>& receives) {
   for (const Step& step : steps) {
@@ -57,6 +65,7 @@ void assign_refill(std::vector<Step>& steps) {
 void pair_up(std::vector<Step>& steps, std::vector<Receive>& receives) {
   find_twins(steps);
   find_packed(steps);
+  find_rereading(steps);
   find_folded(steps, receives);
   assign_fetches(steps);
   assign_refill(steps);

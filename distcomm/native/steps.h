@@ -26,6 +26,7 @@ struct Step {
 
   // Set by `pair_up`.
   bool twinned = false;                // one step sends this rank's input as it is, and another only keeps it
+  bool rereads = false;  // one step shares a lane of the input, and the other folds that lane too
   std::optional<Source> fetches = {};  // a mate's slot that another step reads, later in the tick
   int packed = -1;                     // the slot in which this step's input left for another island, a tick earlier
   int refiller = -1;                   // where ranks swap banks: the step that next writes the slot which this one reads
