@@ -69,7 +69,7 @@ def _one_shot(size: int) -> Schedule:
         fold = Step(1, 0, [OWN_INPUT if peer == rank else peer for peer in range(size)], keep=True, writes=RESULT)
         return [Step(0, 0, [OWN_INPUT], others), fold] if others else [fold]
 
-    return Schedule(steps, 1, 2, 1, (INPUT,))
+    return Schedule(steps, 1, 2, 1, (INPUT,), one_shot=True)
 
 
 def _reduction(

@@ -32,6 +32,7 @@ class Schedule(NamedTuple):
     forms: tuple[int, ...]  # that messages have
     recut: bool = False  # the lanes are equal cuts of one stream
     private: bool = False  # some lanes are in the tensors of only some ranks
+    one_shot: bool = False  # every rank sends its whole input, and folds all of it
 
 
 class Topology:

@@ -32,19 +32,21 @@ class Framing(NamedTuple):
     shift: int = 0  # likewise
     swapped_slot: int = _SWAPPED_SLOT  # if given, two ranks alone on a host swap their slots, which then do not move
     crowded_slot: int = 0  # if given, the longest slot on one host whose ranks outnumber its cores
+    one_shot_chunk: int = 0  # if given, it replaces `chunk` in such a schedule
 
 
 _OVER_TCP = Framing(512 << 10, 384 << 10, 63 << 10, 512 << 10)
 # AMD's last-level cache, unless it is Zen 1's small one, is quick enough for longer chunks, and there packets beat long
 # messages at any length.
 _OVER_TCP_ON_AMD = Framing(16 * 63 << 10, 2 << 20, 63 << 10, 512 << 10)
+# From Zen 4 on, the second-level cache is twice as large. It can hold a sent chunk until that is folded.
+_OVER_TCP_ON_ZEN4 = _OVER_TCP_ON_AMD._replace(one_shot_chunk=8 * 63 << 10)
 # Within a host or over RDMA, MPI moves a long message without copying it, so only a short one gains by riding.
 _WITHOUT_COPIES = Framing(512 << 10, 0, 1 << 10, 32 << 10)
 # AMD's processors are slow to overwrite a slot that the reader's second-level cache still holds. Where ranks take turns
 # on a core, fewer turns gain more than a nearer cache.
 _ON_ONE_AMD_HOST = _WITHOUT_COPIES._replace(shift=_CACHED_TICK, crowded_slot=512 << 10)
 _ON_ONE_ZEN1_HOST = _ON_ONE_AMD_HOST._replace(swapped_slot=0)  # a swap is untimed there
-# From Zen 4 on, the second-level cache is twice as large.
 _ON_ONE_ZEN4_HOST = _ON_ONE_AMD_HOST._replace(chunk=1 << 20, swapped_slot=2 * _SWAPPED_SLOT)
 
 
@@ -83,11 +85,13 @@ def describe_machine() -> dict[str, bool]:
 
 def choose_framing(hosts: Topology, machines: list[dict[str, bool]]) -> Framing:
     every = {trait: all(machine[trait] for machine in machines) for trait in machines[0]}
-    if len(hosts.islands) > 1:
-        return _WITHOUT_COPIES if every["rdma"] else _OVER_TCP_ON_AMD if every["later_amd"] else _OVER_TCP
-    if every["later_amd"]:
-        return _ON_ONE_ZEN4_HOST if every["zen4"] else _ON_ONE_AMD_HOST
-    return _ON_ONE_ZEN1_HOST if every["amd"] else _WITHOUT_COPIES
+    if len(hosts.islands) == 1:
+        if every["later_amd"]:
+            return _ON_ONE_ZEN4_HOST if every["zen4"] else _ON_ONE_AMD_HOST
+        return _ON_ONE_ZEN1_HOST if every["amd"] else _WITHOUT_COPIES
+    if every["rdma"]:
+        return _WITHOUT_COPIES
+    return _OVER_TCP_ON_ZEN4 if every["zen4"] else _OVER_TCP_ON_AMD if every["later_amd"] else _OVER_TCP
 
 
 def bank_bytes(topology: Topology) -> int:
@@ -127,7 +131,7 @@ class HostTransport:
     def slots(self, schedule: Schedule) -> Slots:
         room, shift = bank_bytes(self.topology) // schedule.width, 0
         if len(self.topology.islands) > 1:
-            room = min(room, self._framing.chunk)
+            room = min(room, (schedule.one_shot and self._framing.one_shot_chunk) or self._framing.chunk)
         elif self.crowded and self._framing.crowded_slot:
             room = min(room, self._framing.crowded_slot)
         elif self._swaps_banks:
