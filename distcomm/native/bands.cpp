@@ -1,6 +1,7 @@
 // A copy table's bands: boxes that interleave in one tensor, and so are best walked together.
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "copy_table.h"
 #include "fetch.h"
@@ -16,7 +17,34 @@ constexpr int64_t kBandBlock = 16 << 10;  // bytes of the shared tensor that a b
 constexpr int64_t kBlockRows = 64;        // fewer are not worth a loop
 constexpr int64_t kLongRow = 2048;        // rows this long waste little of their cache lines, and can be streamed
 constexpr int64_t kWidePitch = 256;
-constexpr int64_t kPacked = 32 << 10, kMostPacked = 256 << 10;  // bytes of strands that wait to be woven
+// Bytes of strands that wait to be woven. A processor that follows them by itself needs long runs of each.
+constexpr int64_t kPacked = 32 << 10, kPackedUnaided = 192 << 10, kMostPacked = 256 << 10;
+
+constexpr int kMostInTurns = 16;  // strands
+constexpr std::integral_constant<int64_t, 16> kTurn;  // words: so few that the processor follows every strand at once
+
+struct Strand {
+  char* dst;
+  const char* src;
+  Dim line;  // its own, or the compiler would keep all of a turn's offsets on the stack
+};
+
+// One line of each strand, at these offsets.
+template <int kSize>
+void take_turns(const Strand* strands, int count, int64_t from, int64_t to) {
+  const int64_t length = strands->line.extent;
+  const auto turn = [=](int64_t at, auto words) {
+    for (const Strand* strand = strands; strand < strands + count; ++strand) {
+      const Dim line = strand->line;
+      char* dst = strand->dst + to + at * line.dst;
+      const char* src = strand->src + from + at * line.src;
+#pragma GCC unroll 16
+      for (int64_t word = 0; word < words; ++word, src += line.src, dst += line.dst) memcpy(dst, src, kSize);
+    }
+  };
+  for (int64_t at = 0; at + kTurn <= length; at += kTurn) turn(at, kTurn);
+  turn(length - length % kTurn, length % kTurn);
+}
 
 }  // namespace
 
@@ -110,6 +138,8 @@ bool CopyTable::weave_band(const Box* band, Addresses addresses, char* wire, boo
         (weaving ? dim.src : dim.dst) != size || (weaving ? box.dst_offset : box.src_offset) != start + j * size)
       return false;
   }
+  // Beyond the counts that have a loop of their own, a weave of such words is one pass for each strand.
+  if (weaving && size == 16 && band->band > 4 && !streaming && copy_band_in_turns(band, addresses, wire)) return true;
   Dim dim = dims_[band->first_dim];
   char *woven = locate(addresses, wire, weaving ? band->dst : band->src, start), *strands[kMaxStrands];
   for (int first = 0; woven && first < band->band; first += kMaxStrands) {
@@ -121,6 +151,29 @@ bool CopyTable::weave_band(const Box* band, Addresses addresses, char* wire, boo
     (weaving ? loops.weave : loops.unweave)(woven + first * size, weaving ? dim.dst : dim.src, strands, some, dim.extent,
                                             size, streaming);
   }
+  return true;
+}
+
+// Handles a band of strided strands that are laid out alike. A few of narrow words are quicker in vectors.
+bool CopyTable::copy_band_in_turns(const Box* band, Addresses addresses, char* wire) const {
+  const int64_t size = band->row, ndim = band->ndim;
+  const Dim *dims = dims_.data() + band->first_dim, line = dims[ndim - 1];
+  const bool suits = size == 8 || size == 16 || (size == 4 && band->band > kFewStrands);
+  if (!suits || wide_words_gain_from_tiles() || band->band > kMostInTurns) return false;
+  if (ndim > 1 && (line.extent < kTurn || std::max(std::abs(line.src), std::abs(line.dst)) > kWidePitch / 2)) return false;
+  const Box& last = band[band->band - 1];
+  const int64_t spread = band->shares_dst ? last.dst_offset - band->dst_offset : last.src_offset - band->src_offset;
+  if (std::abs(spread) >= std::abs(band->shares_dst ? line.dst : line.src)) return false;  // they interleave further out
+  Strand strands[kMostInTurns];
+  int count = 0;
+  for (const Box* box = band; box < band + band->band; ++box) {
+    if (box->ndim != ndim || box->row != size || !(box->from == box->to)) return false;
+    if (memcmp(dims_.data() + box->first_dim, dims, ndim * sizeof(Dim))) return false;
+    if (char* dst = locate(addresses, wire, box->dst, box->dst_offset))
+      strands[count++] = {dst, locate(addresses, wire, box->src, box->src_offset), line};
+  }
+  const auto copy = size == 4 ? take_turns<4> : size == 8 ? take_turns<8> : take_turns<16>;
+  if (count) for_each_index(dims, ndim - 1, [&](int64_t from, int64_t to) { copy(strands, count, from, to); });
   return true;
 }
 
@@ -139,7 +192,8 @@ bool CopyTable::pack_and_weave_band(const Box* band, Addresses addresses, char* 
   const Dim outer = dims_[band->first_dim];
   const int64_t words = outer.dst / pitch, most = std::min(kMaxStrands, band->band), slice = words * size * most;
   const int64_t least = std::abs(outer.src) < 64 ? 128 / size : 1;  // whole lines of a transposed source
-  const int64_t step = std::min(outer.extent, std::max(least, kPacked / slice)), room = step * words * size + 64;
+  const int64_t block = far_rows_need_prefetches() ? kPacked : kPackedUnaided;
+  const int64_t step = std::min(outer.extent, std::max(least, block / slice)), room = step * words * size + 64;
   if (step * slice > kMostPacked) return false;
   thread_local std::vector<char> packed;
   packed.resize(std::max<size_t>(packed.size(), most * room));

@@ -49,7 +49,7 @@ void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
     if (by_memcpy && copy_band_by_memcpy(&box, addresses)) continue;
     if (box.band > 1) {
       if (!weave_band(&box, addresses, wire, streaming) && !pack_and_weave_band(&box, addresses, wire, streaming) &&
-          !copy_band_by_rows(&box, addresses, wire, streaming))
+          !copy_band_in_turns(&box, addresses, wire) && !copy_band_by_rows(&box, addresses, wire, streaming))
         copy_band(&box, addresses, wire);
     } else if (char* dst = locate(addresses, wire, box.dst, box.dst_offset)) {
       const char* src = locate(addresses, wire, box.src, box.src_offset);

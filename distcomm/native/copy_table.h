@@ -40,6 +40,7 @@ class CopyTable {
   void copy_pieces(Addresses addresses, bool streaming) const;
   bool copy_band_by_memcpy(const Box* band, Addresses addresses) const;
   void copy_band(const Box* band, Addresses addresses, char* wire) const;
+  bool copy_band_in_turns(const Box* band, Addresses addresses, char* wire) const;
   bool copy_band_by_rows(const Box* band, Addresses addresses, char* wire, bool streaming) const;
   bool weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;
   bool pack_and_weave_band(const Box* band, Addresses addresses, char* wire, bool streaming) const;

@@ -310,7 +310,8 @@ bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
   if (!header_rides && !wire.agree(digest_)) return false;
   if (!rounds_) return true;
   thread_local Workspace workspace;
-  const bool outgrows_cache = worth_streaming(touched_bytes_, !wire.alone() && !wire.mates_are_far());
+  const bool near = !wire.alone() && !wire.mates_are_far();
+  const bool outgrows_cache = worth_streaming(touched_bytes_, near ? Work::kExchangeOnOneChiplet : Work::kExchange);
   // A page is in the cache when its fault has zeroed it, so streaming would write it to memory twice. Ranks that take
   // turns on a core would evict each other's pages, though, so they map them all first.
   bool unmapped = outgrows_cache && outputs_are_unmapped(addresses);

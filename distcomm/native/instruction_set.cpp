@@ -72,20 +72,22 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
 }
 
-// Most of a typical last-level cache, which on Zen 1 has only 8 MiB. Zen 5's streaming stores are quick, and pay sooner.
-// Ranks on one of AMD's later chiplets share its link to memory, which two of them fill.
-static int64_t most_cached_mebibytes(bool beside_a_mate) {
+// Most of a typical last-level cache, which on Zen 1 has only 8 MiB. Zen 5's streaming stores are quick, and pay sooner,
+// as Zen 4's do in local kernels. Ranks on one of AMD's later chiplets share its link to memory, which two of them fill.
+static int64_t most_cached_mebibytes(Work work) {
+  const bool beside_a_mate = work == Work::kExchangeOnOneChiplet;
   if (!is_amd()) return 26;
   if (is_zen1()) return beside_a_mate ? 4 : 6;
-  return beside_a_mate ? 48 : is_zen5_or_later() ? 20 : 30;
+  if (beside_a_mate) return 48;
+  return (work == Work::kLocal ? is_zen4_or_later() : is_zen5_or_later()) ? 20 : 30;
 }
 
 // A Skylake server's streaming stores run at half the rate of its prefetched ones.
-bool worth_streaming(int64_t bytes, bool beside_a_mate) {
+bool worth_streaming(int64_t bytes, Work work) {
 #ifdef __SANITIZE_ADDRESS__
   if (__builtin_parityll(bytes)) return true;  // so that half of all tests check those loops, on any processor
 #endif
-  return bytes > most_cached_mebibytes(beside_a_mate) << 20 && !is_skylake_server();
+  return bytes > most_cached_mebibytes(work) << 20 && !is_skylake_server();
 }
 
 LoopScope::LoopScope(bool streaming) : streaming_(streaming), control_(read_control()) {

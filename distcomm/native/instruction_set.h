@@ -27,8 +27,9 @@ extern Loops loops;
 // Throws std::invalid_argument if this processor cannot run the named build.
 void use_instruction_set(const std::string& name);
 
+enum class Work { kLocal, kExchange, kExchangeOnOneChiplet };
 // Whether a call that touches this much memory writes past the cache, which it would only flush.
-bool worth_streaming(int64_t bytes, bool beside_a_mate = false);
+bool worth_streaming(int64_t bytes, Work work = Work::kLocal);
 // Orders those stores before later ones; a release does not.
 void fence_streamed_stores();
 

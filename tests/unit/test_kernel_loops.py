@@ -26,6 +26,17 @@ def test_last_axis_stack_and_unstack(device_kind, dtype, count):
 
 
 @item_sizes
+@pytest.mark.parametrize("count", [2, 8, 9, 16, 17])
+def test_strided_strands_around_the_length_of_a_turn(host, dtype, count):
+    for shape in ((15,), (16,), (49,), (3, 15), (3, 16), (2, 3, 37)):
+        x = [random_bits(shape, dtype, seed) for seed in range(count)]
+        whole = np.stack(x, -1)
+        for source, target in (("strided", "dense"), ("padded", "dense"), ("dense", "strided"), ("reversed", "padded")):
+            assert_same(dc.stack(host.make(x, source), -1, out=host.poisoned(whole, target)), whole)
+            assert_same(dc.unstack(host.make(whole, source), -1, out=host.poisoned(x, target)), x)
+
+
+@item_sizes
 @pytest.mark.parametrize("count", [2, 5, 8, 9, 66])
 def test_last_axis_stack_of_scattered_tensors(host, dtype, count):
     """They are packed in blocks, unless one step of the first axis is too long for that."""

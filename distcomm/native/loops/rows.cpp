@@ -189,8 +189,12 @@ void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, 
   const bool streams_on = streaming && bytes >= 2 * kLine && inner.dst == bytes;
   if (bytes < 8 * kLine && streams_on && ((uintptr_t)dst | bytes | outer.dst) % 16 == 0)
     each_row(dst, src, outer, inner, [=](char* to, const char* from) {
-      for (int64_t at = 0; at < bytes; at += kLine) prefetch(from, at + src_ahead);
-      stream_edge(to, from, bytes);
+      int64_t at = 0;
+      for (; at + kLine <= bytes; at += kLine) {
+        prefetch(from, at + src_ahead);
+        for (int part = 0; part < kLine; part += 16) stream(to + at + part, load<Vector<char, 16>>(from + at + part));
+      }
+      if (at < bytes) prefetch(from, at + src_ahead), stream_edge(to + at, from + at, bytes - at);
     });
   else if (!streaming && bytes >= 4 * kLine && inner.src == 0 && inner.dst == bytes && !long_runs_need_prefetches())
     each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { repeat_row(to, from, bytes, inner.extent); });
