@@ -76,7 +76,7 @@ class Program:
         self.placement = Placement(plan.device, {view.library for view in self._views if view.device != HOST})
         self.weight = len(self._views) + sum(len(view.offsets) // 4 for view in self._views if view.offsets is not None)
 
-    def _compiled(self) -> _native.CopyTable | _native.SumTable | _native.Exchange | None:
+    def _compiled(self) -> _native.CopyTable | _native.SumTable | _native.Exchange | _native.Cargo | None:
         """The one compiled call that does all the work, if there is such."""
         return self._after[0].host if len(self._after) == 1 else None
 

@@ -15,6 +15,7 @@ CALLS = (
     "scatter",
     "all_to_all",
     "in place all_gather",
+    "send",
     "sendrecv",
     "async all_gather",
 )
@@ -32,6 +33,7 @@ def other_call(job: Job, name: str, length: int) -> Case:
         "scatter": inputs[0, rank],
         "all_to_all": inputs[:, rank],
         "in place all_gather": inputs[:, 0],
+        "send": inputs[0] if rank == 1 else None,
         "sendrecv": inputs[before],
         "async all_gather": inputs[:, 0],
     }
@@ -60,6 +62,10 @@ def other_call(job: Job, name: str, length: int) -> Case:
             lambda: world.all_gather(own, out=out),
             partial(comm.Allgather, job.mpi.IN_PLACE, received),
         ),
+        "send": {
+            0: (lambda: world.send(x, 1), partial(comm.Send, sent, 1)),
+            1: (lambda: world.recv(0, out=out), partial(comm.Recv, received, 0)),
+        }.get(rank, (lambda: None, lambda: None)),
         "sendrecv": (
             lambda: world.sendrecv(x, after, before, out=out),
             partial(comm.Sendrecv, sent, after, 0, received, before),

@@ -21,8 +21,6 @@ class Member:
         self.wire = site.host.wire
         self.presence.finished = lambda: self.wire.finished
         self.rank, self.size = self.channel.rank, self.channel.size
-        # Whoever still has messages under way says so here; what they hold is let go when the group retires.
-        self.sending: Callable[[], bool] = lambda: False
         self.on_retire: list[Callable[[], None]] = []
         self.closing = False  # no new calls
         self.has_left = False  # the other ranks have been told
@@ -125,7 +123,7 @@ class Member:
     def _leave(self, reason: str, cause: BaseException | None = None) -> None:
         with self._state:
             if not self.has_left:
-                self._silent = not self.sending()
+                self._silent = self.site.host.post.idle
                 self.presence.leave(reason, cause, last=self._silent)
                 self.has_left = True
 
@@ -139,7 +137,7 @@ class Member:
         """Frees what a closed group holds, once no rank will send to it again. MPI reuses a freed communicator's
         identity, so a late message could otherwise reach a later group.
         """
-        if not self.has_left or self.wire.running or self.sending():
+        if not self.has_left or self.wire.running or not self.site.host.post.idle:
             return False
         if not self._silent:
             self._silent = True

@@ -1,142 +1,152 @@
-"""One side of a point-to-point message: first the tree's description, then its bytes in chunks.
+"""Messages under way: a thread waits for its own, takes the steps that need Python, and ends the hopeless ones."""
 
-A transfer is a generator that yields the requests it waits for, so that any number of them advance side by side.
-"""
-
-import json
-from collections import deque
-from collections.abc import Generator
-from typing import Any
-
-import numpy as np
+import threading
+import time
+from collections.abc import Callable, Generator
+from functools import partial
 
 from distcomm import _native
-from distcomm.engines.passes import Pass
-from distcomm.engines.streams import Handoff, current_stream
-from distcomm.errors import PeerError
-from distcomm.group.agreement import describe, describe_failure
-from distcomm.group.presence import Presence
-from distcomm.plan.compose import Plan, only_device, place_results
-from distcomm.plan.message import CHUNK_BYTES, chunk_sizes, message_bytes, message_chunks
-from distcomm.plan.runs import DST, SRC, Run
-from distcomm.program import Binding, Program
-from distcomm.tensors.description import decode, encode
-from distcomm.tensors.libraries import load_cupy
-from distcomm.tensors.trees import Tree, leaves
-from distcomm.tensors.view import HOST, View
-from distcomm.transports.mpi import Channel
+from distcomm.errors import CollectiveTimeout, DistcommError, located
+from distcomm.group.member import Member
+from distcomm.group.work import Work, Worker
+from distcomm.tensors.trees import Tree
+from distcomm.trace import Timeline
 
-# Yields what it waits for: a request, or None for a message that has not come yet.
-Steps = Generator[Any, None, Tree]
-_IN_FLIGHT = 2
+WATCH_EVERY = 0.01  # seconds
+
+# Resumed whenever the compiled transfer is not busy. Ends with the result.
+Steps = Generator[None, None, Tree]
 
 
-class Half(Program):
-    """Packs or unpacks a message's chunks. Their buffer takes the slot of the host's scratch memory."""
+class MessageCall:
+    """Its work ends when its transfers have, with the first one's error or the last one's result."""
 
-    def __init__(self, inputs: Tree, result: Tree, out: Tree, packing: bool) -> None:
-        sources = leaves(inputs)
-        results = place_results(result, out, len(sources))
-        views = sources + results.views
-        plan = Plan(sources, results, only_device(views), [view.device != HOST for view in views] + [False, False])
-        plan.aliases = [None] * len(results.views)
-        super().__init__(plan)
-        moved = sources if packing else leaves(result)
-        self.buffer_slot, self.packing = len(views), packing
-        self.sizes = chunk_sizes(message_bytes(moved))
-        self.description = describe(tree=encode(inputs)) if packing else b""
-        chunks = message_chunks(moved, self.buffer_slot, packing)
-        self._in_place = [self._dense_run(runs, size, views) for runs, size in zip(chunks, self.sizes, strict=True)]
-        self._passes = [Pass(runs, plan.on_gpu) for runs in chunks]
+    def __init__(self, name: str, work: Work, timeline: Timeline | None) -> None:
+        self.name, self._work, self._timeline, self._start = name, work, timeline, time.time_ns()
+        self.transfers: dict[_native.Transfer, Transfer] = {}  # that have not ended
+        self._peers: list[int] = []
+        self._errors: dict[int, BaseException] = {}
+        self._transports: set[str] = set()
+        self._result: Tree = None
+        self._nbytes = 0
 
-    def _dense_run(self, runs: list[Run], size: int, views: list[View]) -> tuple[int, int] | None:
-        """The slot and offset of a chunk that lies in one host tensor just as it travels."""
-        run, element = runs[0], runs[0].size(SRC)
-        slot = run.src if self.packing else run.dst
-        if run.src_element != run.dst_element or run.dims != ((size // element, element, element),):
-            return None
-        return (slot, run.offset(SRC if self.packing else DST)) if views[slot].device == HOST else None
+    def add(self, sends: bool, peer: int, compiled: _native.Transfer, steps: Steps) -> None:
+        self.transfers[compiled] = Transfer(self, len(self._peers), sends, peer, compiled, steps)
+        self._peers.append(peer)
 
-    def memory(self, at: int, binding: Binding, channel: Channel) -> tuple[Any, bool]:
-        """What MPI gets for a chunk, and whether that is a buffer rather than the tensor itself."""
-        place, size = self._in_place[at], self.sizes[at]
-        if place and binding.tensors.address(place[0]):
-            return channel.memory(binding.tensors.address(place[0]) + place[1], size), False
-        if self.placement.device == HOST:
-            return np.empty(size, np.uint8), True
-        # Kernels reach pinned host memory directly.
-        with load_cupy().cuda.Device(self.placement.device):
-            return np.frombuffer(load_cupy().cuda.alloc_pinned_memory(CHUNK_BYTES), np.uint8, size), True
-
-    def copy(self, at: int, binding: Binding, buffer: Any, handoff: Handoff) -> None:
-        tensors = binding.tensors.copy()
-        tensors.append([buffer])  # there is a slot to move even if the binding has no scratch memory
-        tensors.move(self.buffer_slot, buffer.ctypes.data)
-        with self.placement.entered(handoff):
-            addresses = self.locate(tensors.addresses(), current_stream()) if binding.addresses else None
-            self._passes[at].run(tensors, addresses)
+    def end(self, transfer: "Transfer", result: Tree, error: BaseException | None) -> None:
+        self._transports.add("shm" if transfer.compiled.piped else "mpi")
+        if error:
+            self._errors[transfer.number] = error
+        elif transfer.number == len(self._peers) - 1:
+            self._result, self._nbytes = result, transfer.compiled.nbytes
+        del self.transfers[transfer.compiled]
+        if self.transfers:
+            return
+        if self._timeline:
+            end = time.time_ns()
+            details = {
+                "bytes": self._nbytes,
+                "transport": "+".join(sorted(self._transports, reverse=True)),
+                "peers": self._peers,
+                "waited_us": (end - self._start) // 1000,
+            }
+            self._timeline.record(self.name, self._start, end, details)
+        self._work._finish(self._result, self._errors[min(self._errors)] if self._errors else None)
+        del self._work  # an error's traceback keeps this call, and a work must be freed to warn that nobody saw it
 
 
-def sending(presence: Presence, peer: int, tag: int, half: Half, binding: Binding, handoff: Handoff) -> Steps:
-    channel = presence.channel
-    if peer in presence.left:
-        raise presence.departure(peer)
-    requests = deque([channel.comm.Isend(half.description, peer, tag)])
-    for at in range(len(half.sizes)):
-        if at >= _IN_FLIGHT:  # over TCP, sends complete with nobody receiving, and pile up at the peer
-            presence.read_notes()
-            if peer in presence.silent:
-                channel.unfinished.append((requests, binding))
-                raise presence.departure(peer)
-        memory, buffered = half.memory(at, binding, channel)
-        if buffered:
-            half.copy(at, binding, memory, handoff)
-        requests.append(channel.comm.Isend(memory, peer, tag))
-        if len(requests) > _IN_FLIGHT:
-            yield requests.popleft()
-    yield from requests
+class Transfer:
+    __slots__ = ("call", "compiled", "number", "peer", "sends", "steps")
+
+    def __init__(
+        self, call: MessageCall, number: int, sends: bool, peer: int, compiled: _native.Transfer, steps: Steps
+    ) -> None:
+        self.call, self.number, self.sends, self.peer = call, number, sends, peer
+        self.compiled, self.steps = compiled, steps
+
+    def step(self) -> None:
+        self.compiled.raise_failure()
+        next(self.steps)
 
 
-def refusing(channel: Channel, peer: int, tag: int, error: Exception) -> Steps:
-    """Tells the receiver why it gets nothing, then raises that."""
-    yield channel.comm.Isend(describe_failure(error), peer, tag)
-    raise error
+_Transfers = dict[_native.Transfer, Transfer]
 
 
-def receiving_description(channel: Channel, peer: int, tag: int) -> Generator[Any, None, bytes]:
-    status = channel.mpi.Status()
-    while not (message := channel.comm.Improbe(peer, tag, status)):
-        yield None
-    text = bytearray(status.Get_count())
-    yield message.Irecv(text)
-    return bytes(text)
+class Driver:
+    def __init__(self, member: Member) -> None:
+        self._member, self._presence, self._post = member, member.presence, member.site.host.post
+        self._background: _Transfers = {}
+        self._worker, self._serving, self._lock = Worker(), False, threading.Lock()
+        member.on_retire.append(self._worker.stop)
 
+    def now(self, call: MessageCall) -> None:
+        self._drive(dict(call.transfers), lambda: not call.transfers, background=False)
 
-def read_description(text: bytes, peer: int, device: int) -> Tree:
-    said = json.loads(text)
-    if "error" in said:
-        raise PeerError(f"rank {peer} failed with {said['error']}")
-    return decode(said["tree"], device)
+    def later(self, call: MessageCall) -> None:
+        with self._lock:
+            self._background.update(call.transfers)
+            self._post.wake()
+            if not self._serving:
+                self._worker.submit(partial(self._drive, self._background, self._rests, background=True))
+                self._serving = True
 
+    def _rests(self) -> bool:
+        with self._lock:
+            self._serving = bool(self._background)
+            return not self._serving
 
-def receiving(channel: Channel, peer: int, tag: int, half: Half, binding: Binding, handoff: Handoff) -> Steps:
-    posted: deque[tuple[Any, Any]] = deque()
-    for at in range(len(half.sizes)):
-        for ahead in range(at + len(posted), min(at + _IN_FLIGHT, len(half.sizes))):
-            memory, buffered = half.memory(ahead, binding, channel)
-            posted.append((channel.comm.Irecv(memory, peer, tag), memory if buffered else None))
-        request, buffer = posted.popleft()
-        yield request
-        if buffer is not None:
-            half.copy(at, binding, buffer, handoff)
-    return half.finish(binding)
+    def _drive(self, transfers: _Transfers, finished: Callable[[], bool], background: bool) -> None:
+        watch_at = time.monotonic() + WATCH_EVERY
+        while not finished():
+            watch = None
+            if time.monotonic() > watch_at:  # notes first, so that whatever a leaver sent before its note is seen below
+                self._presence.read_notes()
+                watch = partial(self._watch, set(self._presence.left), set(self._presence.silent))
+                watch_at = time.monotonic() + WATCH_EVERY
+            for compiled in self._post.wait(list(transfers), 0 if watch else WATCH_EVERY, background):
+                if compiled.busy:  # it has stalled
+                    watch_at = 0
+                else:
+                    self._attend(transfers, compiled, Transfer.step)
+            if watch:
+                for compiled in list(transfers):
+                    self._attend(transfers, compiled, watch)
 
+    def _attend(self, transfers: _Transfers, compiled: _native.Transfer, act: Callable[[Transfer], None]) -> None:
+        """Ends the transfer if `act` raises."""
+        transfer, result, failure = transfers[compiled], None, None
+        try:
+            return act(transfer)
+        except StopIteration as end:
+            result = end.value
+        except Exception as error:
+            failure = self._explain(transfer, error)
+        self._post.end(compiled)
+        del transfers[compiled]
+        transfer.call.end(transfer, result, failure)
 
-def discarding(channel: Channel, peer: int, tag: int, tree: Tree) -> Steps:
-    """Takes a message that cannot be delivered, so that its sender goes on and later messages keep their order."""
-    for size in chunk_sizes(message_bytes(leaves(tree))):
-        yield channel.comm.Irecv(np.empty(size, np.uint8), peer, tag)
+    def _watch(self, left: set[int], silent: set[int], transfer: Transfer) -> None:
+        member, peer, compiled = self._member, transfer.peer, transfer.compiled
+        gone, waited = peer in (left if transfer.sends else silent), self._post.waited(compiled)
+        if self._post.stranded(compiled):
+            stopped = DistcommError("an earlier message with that rank and tag stopped half-way")
+            raise self._presence.departure(peer) if peer in left else stopped
+        if waited is None:
+            return
+        awaits_letter = not transfer.sends and not compiled.under_way
+        in_vain = transfer.sends and peer in silent and compiled.unmoved
+        # A message under way may still be completing when its peer's last note arrives.
+        if gone and (awaits_letter or in_vain or waited > 1):
+            raise self._presence.departure(peer)
+        if member.closing and awaits_letter:
+            raise DistcommError("the group was closed before the message came")
+        if waited > (timeout := member.site.settings.timeout):
+            raise CollectiveTimeout(f"rank {peer} did not arrive within the timeout of {timeout:g} s", [peer])
 
-
-def may_overlap(tensors: _native.Tensors, outputs: int) -> bool:
-    return bool(_native.OverlapCheck([None] * outputs).suspects(tensors))
+    def _explain(self, transfer: Transfer, error: Exception) -> BaseException:
+        if isinstance(error, CollectiveTimeout | _native.MpiFailure):
+            return self._member.fail(transfer.call.name, error)
+        if isinstance(error, DistcommError):
+            return type(error)(f"{transfer.call.name}: {error}")
+        return located(error, f"{transfer.call.name} on rank {self._member.rank}")

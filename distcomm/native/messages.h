@@ -43,7 +43,8 @@ struct Parcel {
 
 class Messages {
  public:
-  static constexpr int kCrumb = 256;  // so few bytes join the message before them
+  static constexpr int kPacket = 63 << 10;  // fits one of TCP's largest packets, and Open MPI's eager limit
+  static constexpr int kCrumb = 256;        // so few bytes join the message before them
 
   Messages(const MpiApi& api, int whole_bytes) : api_(api), whole_bytes_(whole_bytes) {}
 
@@ -91,7 +92,6 @@ class Messages {
   }
 
  private:
-  static constexpr int kPacket = 63 << 10;  // fits one of TCP's largest packets, and Open MPI's eager limit
   static constexpr int kWorthAHandshake = 256 << 10;  // bytes
 
   struct Status {

@@ -1,5 +1,6 @@
 // The bindings. distcomm/_native.pyi describes them.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +10,7 @@
 #include "entry.h"
 #include "gpu_launch.h"
 #include "instruction_set.h"
+#include "message_calls.h"
 #include "processor.h"
 #include "records.h"
 #include "replay.h"
@@ -38,12 +40,14 @@ NB_MODULE(_native, m) {
   m.attr("IS_ZEN4_OR_LATER") = is_zen4_or_later();
   m.attr("BANKS") = kBanks;
   m.attr("NEW_PAGES_FROM") = kNewPagesFrom;
+  m.attr("PIPES_BYTES") = Pipe::kPerRank * Pipe::kBytes;
   m.attr("WIRE_TAGS") = kDataTag + 1;
 
   m.def("instruction_set", [] { return loops.name; });
   m.def("use_instruction_set", use_instruction_set);
   m.def("skip_exit_functions", skip_exit_functions);
   m.def("make_entry", make_entry);
+  m.def("may_overlap", may_overlap);
   m.def("know_basics", know_basics);
   m.def("know_cupy", know_cupy);
   m.def("know_torch", know_torch);
@@ -150,4 +154,49 @@ NB_MODULE(_native, m) {
       .def("drop", &Shortcuts::drop)
       .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none())
       .def_ro("interrupted", &Shortcuts::interrupted);
+
+  nb::class_<Cargo>(m, "Cargo").def("__init__", [](Cargo* self, nb::handle parts, nb::bytes description) {
+    new (self) Cargo(read_cargo(parts, description));
+  });
+
+  nb::class_<Transfer>(m, "Transfer")
+      .def("load", [](Transfer& self, std::shared_ptr<Cargo> cargo, const Tensors& tensors) { self.load(cargo, tensors); })
+      .def("raise_failure", &Transfer::raise_failure)
+      .def("qualify", &Transfer::qualify)
+      .def_prop_ro("busy", &Transfer::busy)
+      .def_prop_ro("under_way", &Transfer::under_way)
+      .def_prop_ro("unmoved", &Transfer::unmoved)
+      .def_prop_ro("nbytes", &Transfer::bytes)
+      .def_prop_ro("piped", &Transfer::piped)
+      .def_prop_ro("description", [](const Transfer& self) { return nb::bytes(self.description().data(), self.description().size()); });
+
+  nb::class_<Post>(m, "Post")
+      .def("__init__", [](Post* self, nb::handle layout, const Wire& wire) { new (self) Post(read_post_layout(layout), wire); },
+           nb::keep_alive<1, 3>())
+      .def("send", [](Post& self, int to, int tag, bool duplex, nb::bytes description, int64_t bytes) {
+        return self.send(to, tag, duplex, {description.c_str(), description.size()}, bytes);
+      })
+      .def("receive", &Post::receive)
+      .def("end", &Post::end)
+      .def("stranded", &Post::stranded)
+      .def("waited", &Post::waited)
+      .def("wait", [](Post& self, std::vector<Transfer*> transfers, double seconds, bool background) {
+        self.wait(transfers.data(), transfers.size(), seconds, background);
+        const auto content = [](const Transfer* transfer) { return transfer->busy() && !transfer->stalled(); };
+        transfers.erase(std::remove_if(transfers.begin(), transfers.end(), content), transfers.end());
+        return transfers;
+      }, nb::rv_policy::none)
+      .def("wake", &Post::wake)
+      .def("close", &Post::close)
+      .def_prop_ro("idle", &Post::idle);
+
+  nb::class_<Begun>(m, "Begun")
+      .def("finish", &Begun::finish)
+      .def_prop_ro("loaded", &Begun::loaded)
+      .def_ro("sending", &Begun::sending)
+      .def_ro("receiving", &Begun::receiving);
+
+  nb::class_<MessageCalls>(m, "MessageCalls")
+      .def(nb::init<Post&, const Shortcuts&, int, int>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("replay", &MessageCalls::replay, "sent"_a.none(), "received"_a.none(), "tag"_a.none(), "patience"_a);
 }

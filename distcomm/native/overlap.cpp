@@ -4,6 +4,20 @@
 
 namespace distcomm {
 
+bool may_overlap(const Tensors& these, const Tensors& those) {
+  thread_local std::vector<std::pair<Span, bool>> spans;
+  spans.clear();
+  for (const Tensors* tensors : {&these, &those})
+    for (Span span : tensors->spans) spans.emplace_back(span, tensors == &those);
+  std::stable_sort(spans.begin(), spans.end(), [](auto& a, auto& b) { return a.first.begin < b.first.begin; });
+  uintptr_t reach[2] = {};
+  for (auto [span, side] : spans) {
+    if (span.begin < reach[!side]) return true;
+    reach[side] = std::max(reach[side], span.end);
+  }
+  return false;
+}
+
 std::vector<std::pair<int, int>> OverlapCheck::suspects(Tensors& tensors) {
   const int inputs = tensors.inputs, count = inputs + aliases_.size();
   const std::vector<Span>& spans = tensors.spans;

@@ -13,6 +13,9 @@ struct Alias {
   int64_t distance = 0;
 };
 
+// Whether the span of any of these meets that of any of those.
+bool may_overlap(const Tensors& these, const Tensors& those);
+
 class OverlapCheck {
  public:
   explicit OverlapCheck(std::vector<Alias> aliases) : aliases_(std::move(aliases)) {}  // by output

@@ -98,6 +98,23 @@ Exchange read_exchange(nb::handle route, nb::handle slots, nb::handle parts, nb:
           read_slots(slots), each(batches, [&](nb::handle batch) { return read_batch(batch, shared); }), digest, touched_bytes};
 }
 
+Cargo read_cargo(nb::handle parts, nb::bytes description) {
+  const auto shared = std::make_shared<Parts>();
+  std::vector<Window> windows;
+  int64_t bytes = 0;
+  for (nb::handle part : parts) {
+    windows.push_back({(int64_t)shared->size(), 0, field<int64_t>(part, "nbytes")});
+    shared->emplace_back(each(part.attr("runs"), read_run));
+    bytes += windows.back().end;
+  }
+  return {Stream(shared, windows.data(), windows.size()), bytes, {description.c_str(), description.size()}};
+}
+
+PostLayout read_post_layout(nb::handle layout) {
+  return {field<int>(layout, "rank"), field<std::vector<int>>(layout, "mates"), field<uintptr_t>(layout, "pipes"),
+          field<int>(layout, "chunk_bytes"), field<int>(layout, "note_tag"), field<int>(layout, "first_tag")};
+}
+
 BlueprintSource read_blueprint_source(nb::handle source) {
   const nb::object draw = source.attr("draw");
   return {field<int>(source, "rank"), field<int>(source, "size"), field<nb::dict>(source, "sizes_at"),

@@ -50,7 +50,7 @@ bool Shortcut::run(Wire* wire, Tensors& tensors) const {
   return !tensors.refused;
 }
 
-nb::object Shortcut::call(Wire* wire, Tensors& tensors, nb::handle out) const {
+nb::object Shortcut::prepare(Tensors& tensors, nb::handle out) const {
   const bool allocates = !allocate.is_none();
   nb::object result = allocates ? nb::steal(PyObject_CallNoArgs(allocate.ptr())) : nb::borrow(out);
   if (!result) {
@@ -59,9 +59,13 @@ nb::object Shortcut::call(Wire* wire, Tensors& tensors, nb::handle out) const {
   }
   if (allocates && result.is_none()) return {};
   if (allocates) tensors.append(result);
-  if ((allocates || check->suspects(tensors).empty()) && run(wire, tensors))
-    return finish.is_none() ? result : finish(std::move(tensors), result);
-  if (allocates) tensors.drop_outputs();
+  return allocates || check->suspects(tensors).empty() ? result : nb::object();
+}
+
+nb::object Shortcut::call(Wire* wire, Tensors& tensors, nb::handle out) const {
+  const nb::object result = prepare(tensors, out);
+  if (result && run(wire, tensors)) return finish.is_none() ? result : finish(std::move(tensors), result);
+  if (!allocate.is_none()) tensors.drop_outputs();
   return {};
 }
 
@@ -70,6 +74,11 @@ void Shortcuts::put(nb::bytes signature, nb::object shortcut) {
 }
 
 void Shortcuts::drop(nb::bytes signature) { by_signature_.extract(hash_from(signature)); }
+
+nb::object Shortcuts::find(Hash signature) const {
+  const auto found = by_signature_.find(signature);
+  return found == by_signature_.end() || found->second.is_none() ? nb::object() : found->second;
+}
 
 nb::object Shortcuts::attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const {
   const auto found = by_signature_.find(tensors.signature);

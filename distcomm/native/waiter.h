@@ -20,6 +20,7 @@ namespace distcomm {
 class Waiter {
  public:
   static constexpr int kFlagSpins = 1000, kRequestSpins = 100;  // each some tens of microseconds
+  static constexpr double kProgressEvery = 100e-6;               // seconds
 
   // `watch(wait number, seconds)` is called now and then during a long wait, and throws to end it.
   using Watch = std::function<void(uint64_t, double)>;
@@ -46,13 +47,10 @@ class Waiter {
         watch_(number, elapsed);
         watch_at = elapsed + kWatchEvery;
       }
-      const double nap = std::clamp(elapsed / 32, kProgressEvery, kLongestNap);
       if (bell && turn >= kYieldsBeforeBell)
-        bell->sleep_unless(ready, nap);
-      else if (elapsed < kSleepAfter)
-        sched_yield();
+        bell->sleep_unless(ready, nap(elapsed));
       else
-        std::this_thread::sleep_for(std::chrono::duration<double>(nap));  // at most 3% late
+        pause(elapsed);
     }
     waited += now() - start;
   }
@@ -63,14 +61,6 @@ class Waiter {
 
   uint64_t long_waits() const { return long_waits_; }  // those that outlasted the spin
 
-  double waited = 0;        // seconds, in all
-  bool background = false;  // the core is left to the thread that computes
-
- private:
-  static constexpr double kProgressEvery = 100e-6, kLongestNap = 500e-6, kSleepAfter = 5e-3, kWatchEvery = 10e-3;
-  // A yield is the cheapest way to hand over a core, but Linux may keep picking ranks that wait over the one with work.
-  static constexpr int kYieldsBeforeBell = 32;
-
   static double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
   static void relax() {
@@ -80,6 +70,23 @@ class Waiter {
     asm volatile("yield");
 #endif
   }
+
+  static void pause(double elapsed) {
+    if (elapsed < kSleepAfter)
+      sched_yield();
+    else
+      std::this_thread::sleep_for(std::chrono::duration<double>(nap(elapsed)));
+  }
+
+  double waited = 0;        // seconds, in all
+  bool background = false;  // the core is left to the thread that computes
+
+ private:
+  static constexpr double kLongestNap = 500e-6, kSleepAfter = 5e-3, kWatchEvery = 10e-3;
+  // A yield is the cheapest way to hand over a core, but Linux may keep picking ranks that wait over the one with work.
+  static constexpr int kYieldsBeforeBell = 32;
+
+  static double nap(double elapsed) { return std::clamp(elapsed / 32, kProgressEvery, kLongestNap); }  // at most 3% late
 
   const Messages& messages_;
   int rank_;

@@ -46,6 +46,7 @@ class Wire {
   // The header round: whether every rank of the group posted this digest.
   bool agree(uint64_t digest);
   Leaders& leaders() { return leaders_; }  // which are all ranks, if none has a mate
+  const Messages& messages() const { return messages_; }
   Waiter& waiter() { return waiter_; }
   bool one_island() const { return leaders_.count() == 1; }
   bool flat() const { return layout_.flat; }

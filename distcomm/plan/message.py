@@ -1,30 +1,41 @@
-"""The plan of one point-to-point message: a tree's tensors end to end, in chunks."""
+"""The plan of one point-to-point message: a tree's tensors end to end."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from distcomm.plan.runs import DST, SRC, Run, chunked, in_order, link_whole, reverse
 from distcomm.tensors.view import HOST, View
 
-CHUNK_BYTES = 2 << 20
-_ALIGNMENT = 16
+_WIRE = -1
 
 
-def message_bytes(views: list[View]) -> int:
-    return sum(-(-view.nbytes // _ALIGNMENT) * _ALIGNMENT for view in views)
+class Part(NamedTuple):
+    runs: list[Run]  # between one tensor and the wire
+    nbytes: int
 
 
-def chunk_sizes(total: int) -> list[int]:
-    return [min(CHUNK_BYTES, total - start) for start in range(0, total, CHUNK_BYTES)]
-
-
-def message_chunks(views: list[View], buffer_slot: int, packing: bool) -> list[list[Run]]:
-    """For each chunk, the runs between the placed tensors and a buffer."""
-    runs, position = [], 0
-    for view in views:
+def message_parts(views: list[View], packing: bool) -> list[Part]:
+    """The widest dtypes go first, so that every element is aligned with no padding."""
+    parts = []
+    for view in sorted(views, key=lambda view: -view.dtype.size):
         wire = replace(view, swapped=False, device=HOST)
-        wire.place(buffer_slot, position)
-        runs += link_whole(view, wire)
-        position += message_bytes([view])
-    side = DST if packing else SRC
-    ordered = [in_order(run, side) for run in (runs if packing else reverse(runs))]
-    return chunked(ordered, side, CHUNK_BYTES, len(chunk_sizes(position)))
+        wire.place(_WIRE)
+        runs = link_whole(view, wire) if packing else reverse(link_whole(view, wire))
+        parts.append(Part([in_order(run, DST if packing else SRC) for run in runs], view.nbytes))
+    return parts
+
+
+def plain_part(nbytes: int, packing: bool) -> Part:
+    """For the bytes of a buffer in slot 0."""
+    runs = [Run(0, _WIRE, 0, 0, 1, 1, ((nbytes, 1, 1),))]
+    return Part(runs if packing else reverse(runs), nbytes)
+
+
+def message_chunks(parts: list[Part], buffer_slot: int, chunk_bytes: int, packing: bool) -> list[list[Run]]:
+    """For each chunk, the runs between the tensors and a buffer."""
+    side, position = DST if packing else SRC, 0
+    runs: list[Run] = []
+    for part in parts:
+        runs += [run.moved(side, buffer_slot, position) for run in part.runs]
+        position += part.nbytes
+    return chunked(runs, side, chunk_bytes, -(-position // chunk_bytes))

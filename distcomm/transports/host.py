@@ -7,7 +7,7 @@ from typing import NamedTuple
 from distcomm import _native
 from distcomm.schedules.steps import Schedule, Topology
 from distcomm.transports import shm
-from distcomm.transports.mpi import Channel
+from distcomm.transports.mpi import FIRST_USER_TAG, NOTE_TAG, Channel
 
 # Bytes that a rank sends in one tick. Within a host they must stay in its second-level cache; over MPI, each tick has a
 # fixed cost that larger ones spread.
@@ -20,6 +20,7 @@ _SHARED_BANK = 1 << 20
 _MESSAGE_BANK = 3 << 20
 _SMALLEST_SLOT = 4 << 10
 _ROOMY_SLOT = 256 << 10
+_WHOLE_MESSAGE = 2 << 20  # the chunk of a `send`, unless chunks are cut into packets
 
 
 class Framing(NamedTuple):
@@ -77,6 +78,17 @@ class WireLayout(NamedTuple):
     swaps_banks: bool
 
 
+class PostLayout(NamedTuple):
+    """As in native/post.h."""
+
+    rank: int
+    mates: list[int]
+    pipes: int
+    chunk_bytes: int
+    note_tag: int = NOTE_TAG
+    first_tag: int = FIRST_USER_TAG
+
+
 def describe_machine() -> dict[str, bool]:
     rdma = bool(glob.glob("/sys/class/infiniband/*"))  # Linux lists RoCE and EFA devices there too
     later_amd = _native.IS_AMD and not _native.IS_ZEN1
@@ -102,7 +114,7 @@ def bank_bytes(topology: Topology) -> int:
 
 def island_bytes(topology: Topology, rank: int) -> int:
     mates = len(topology.islands[topology.island_of[rank]])
-    return mates * (_native.BESIDE_BANKS + _native.BANKS * bank_bytes(topology))
+    return mates * (_native.BESIDE_BANKS + _native.BANKS * bank_bytes(topology) + _native.PIPES_BYTES)
 
 
 class HostTransport:
@@ -123,6 +135,9 @@ class HostTransport:
             *(bank, framing.whole, framing.rider, topology.flat, crowded, self._swaps_banks),
         )
         self.wire = _native.Wire(layout, channel.api(), channel.watch)
+        self.message_chunk = framing.chunk if framing.whole else _WHOLE_MESSAGE
+        pipes_at = shared_at + len(shared) - len(mates) * _native.PIPES_BYTES
+        self.post = _native.Post(PostLayout(channel.rank, list(mates), pipes_at, self.message_chunk), self.wire)
 
     @property
     def name(self) -> str:
@@ -157,5 +172,6 @@ class HostTransport:
         return only_messages and not (schedule.private or schedule.recut) and room >= _ROOMY_SLOT
 
     def release(self) -> None:
+        self.post.close()
         for memory in self._memory:
             memory.close()

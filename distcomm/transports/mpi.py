@@ -22,13 +22,6 @@ Watch = Callable[[int, float], None]  # gets a wait's number and its length so f
 _wait_numbers = itertools.count(-1, -1)  # the compiled wire's are positive
 
 
-def pause(waited: float) -> None:
-    if waited < _SLEEP_AFTER:
-        os.sched_yield()
-    else:
-        time.sleep(20e-6 if waited < _DOZE_AFTER else 500e-6)
-
-
 def poll(ready: Callable[[], object], watch: Watch) -> float:
     """Returns the seconds waited."""
     if ready():
@@ -39,7 +32,10 @@ def poll(ready: Callable[[], object], watch: Watch) -> float:
         if waited > watch_at:
             watch(number, waited)
             watch_at = waited + _WATCH_EVERY
-        pause(waited)
+        if waited < _SLEEP_AFTER:
+            os.sched_yield()
+        else:
+            time.sleep(20e-6 if waited < _DOZE_AFTER else 500e-6)
     return time.monotonic() - start
 
 

@@ -1,7 +1,9 @@
+import time
+
 import numpy as np
 import pytest
 from support.data import batch, per_dtype, random_bits, values
-from support.kinds import assert_same, assert_untouched
+from support.kinds import Kind, assert_same, assert_untouched
 from support.ranks import assert_still_works
 
 import distcomm as dc
@@ -155,3 +157,93 @@ def test_a_short_send_to_a_rank_known_to_have_left(world):
             for call in (lambda: group.recv(1), lambda: group.send(1, 1)):
                 with pytest.raises(dc.PeerError, match="rank 1 closed"):
                     call()
+
+
+# Around what a letter encloses, a packet, a pipe's pieces and its ring, and a chunk.
+LENGTHS = (1, 4096, 4097, 64_400, 64_512, 64_513, 70_001, 262_145, 1_032_192, 1_048_577, 2_097_153, 5_000_011)
+
+
+@pytest.mark.parametrize("layout", ["dense", "strided"])
+def test_repeated_messages_of_every_length(world, layout):
+    after, before = neighbours(world)
+    numpy = Kind()
+    for length in LENGTHS:
+        for turn in range(3):
+            own, expected = (random_bits((length,), "uint8", (turn, rank)) for rank in (world.rank, before))
+            x, out = numpy.make(own, layout), numpy.poisoned(expected, layout)
+            assert world.sendrecv(x, after, before, out=out) is out
+            assert_same(out, expected)
+            work = world.send(x, after, async_op=True)
+            assert_same(world.recv(before), expected)
+            work.wait()
+
+
+def test_no_cut_splits_an_element_of_a_mixed_tree(world, kind):
+    def tree(rank, length):
+        dtypes = ("uint8", "complex128", "float16", "float64", "int8")
+        return [random_bits((length + at,), dtype, (rank, at)) for at, dtype in enumerate(dtypes)]
+
+    after, before = neighbours(world)
+    for length in (2_503, 2_503, 80_021, 80_021):
+        out = kind.poisoned(tree(before, length), "strided")
+        world.sendrecv(kind.make(tree(world.rank, length), "strided"), after, before, out=out)
+        assert_same(out, tree(before, length))
+
+
+def test_a_description_too_long_for_the_letter(world):
+    after, before = neighbours(world)
+    for length in (1, 1, 700, 700):
+        own, expected = ([values((length,), seed=(rank, at)) for at in range(400)] for rank in (world.rank, before))
+        assert_same(world.sendrecv(own, after, before), expected)
+
+
+def test_more_unread_messages_than_pipes(world):
+    after, before = neighbours(world)
+    tags = range(11)
+    for length in (20_000, 20_000, 400_000):
+        works = [world.send(values((length,), seed=(world.rank, tag)), after, tag, async_op=True) for tag in tags]
+        for tag in reversed(tags):
+            assert_same(world.recv(before, tag), values((length,), seed=(before, tag)))
+        assert [work.wait() for work in works] == [None] * len(tags)
+
+
+def test_a_repeated_call_keeps_its_place_behind_async_ones(world):
+    after, before = neighbours(world)
+    for _ in range(3):
+        first = world.recv(before, async_op=True)
+        sent = world.send(four_megabytes(world.rank), after, async_op=True)
+        assert_same(world.sendrecv(values((9,), seed=world.rank), after, before), values((9,), seed=before))
+        assert_same(first.wait(), four_megabytes(before))
+        sent.wait()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_repeated_call_whose_peer_is_late(world, late):
+    out = np.empty_like(four_megabytes(0))
+    for turn in range(2 * (world.rank < 2)):
+        x = four_megabytes(2 * turn + world.rank)
+        time.sleep(0.1 * (world.rank == late))
+        assert world.sendrecv(x, 1 - world.rank, 1 - world.rank, out=out) is out
+        assert_same(out, four_megabytes(2 * turn + 1 - world.rank))
+
+
+def test_a_repeated_call_notices_a_new_overlap(world):
+    after, before = neighbours(world)
+    memory = np.zeros(1_000_000, np.int32)
+    for start in (500_000, 500_000, 1, 0):
+        x, out = memory[:500_000], memory[start : start + 500_000]
+        x[:] = values(x.shape, "int32", world.rank)
+        assert_same(world.sendrecv(x, after, before, out=out), values(x.shape, "int32", before))
+
+
+@pytest.mark.mpi(min_size=2)
+def test_sends_behind_one_that_its_peer_abandoned(world):
+    with world.split(0) as group:
+        if world.rank == 0:
+            works = [group.send(np.ones(4_000_000), 1, async_op=True) for _ in range(3)]
+        world.barrier()
+        if world.rank == 0:
+            for work in works:
+                with pytest.raises(dc.PeerError, match="rank 1 closed"):
+                    work.wait()

@@ -1,0 +1,214 @@
+#include "transfer.h"
+
+#include <cstring>
+#include <functional>
+#include <utility>
+
+#include "batch.h"
+#include "instruction_set.h"
+#include "task.h"
+
+namespace distcomm {
+namespace {
+
+// Of a pipe, after which its reader is told. Short ones let the two work side by side; in a duplex both are busy anyway.
+constexpr int64_t kPiece = 64 << 10, kDuplexPiece = 256 << 10;
+// MPI has the kernel copy one dense tensor once. Beyond this, that beats two copies by ranks that are both busy.
+constexpr int64_t kMostPipedInDuplex = 2 << 20;
+
+}  // namespace
+
+bool Transfer::advance() {
+  try {
+    return busy_ && step();
+  } catch (const std::exception&) {
+    failure_ = std::current_exception(), busy_ = false;
+    return true;
+  }
+}
+
+void Transfer::raise_failure() const {
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+void Transfer::load(std::shared_ptr<const Cargo> cargo, Tensors tensors) {
+  if (cargo->bytes > unmoved()) throw std::logic_error("a load is longer than the rest of its message");
+  load_end_ = position_ + cargo->bytes;
+  cargo_ = std::move(cargo), busy_ = true;
+  tensors_.emplace(std::move(tensors));
+}
+
+bool Transfer::outgrows_cache() const { return worth_streaming(2 * letter_.bytes << duplex_, Work::kExchange); }
+
+int64_t Transfer::next_piece(int64_t available) const {
+  return std::min({available, duplex_ ? kDuplexPiece : kPiece, left_of_load(), Pipe::until_wrap(letter_.start + position_)});
+}
+
+char* Transfer::dense(int64_t bytes) const {
+  const Stream::Cursor at = cursor(position_);
+  return at.available() >= bytes ? at.dense() : nullptr;
+}
+
+Transfer::Chunk* Transfer::next_chunk() {
+  const int bytes = std::min<int64_t>(line_.chunk_bytes, left_of_load());
+  if (!bytes || chunks_.size() == kInFlight) return nullptr;
+  char* data = dense(bytes);
+  const bool buffered = !data;
+  if (buffered) {
+    if (std::count_if(chunks_.begin(), chunks_.end(), std::mem_fn(&Chunk::buffered)) == kBuffers) return nullptr;
+    std::unique_ptr<char[]>& buffer = buffers_[buffered_++ % kBuffers];
+    if (!buffer) buffer.reset(new char[std::min<int64_t>(line_.chunk_bytes, unmoved())]);
+    data = buffer.get();
+  }
+  position_ += bytes;
+  return &chunks_.emplace_back(Chunk{{}, data, position_ - bytes, bytes, buffered});
+}
+
+void Transfer::copy(int64_t position, int64_t bytes, char* slot, bool packs, bool streaming) {
+  if (!bytes) return;
+  thread_local Segments rows;
+  const Stream::Cursor at = cargo_->stream.has_long_rows() ? cursor(position).by_rows(bytes, rows) : cursor(position);
+  const char* source = packs ? nullptr : slot;
+  const LoopScope scope(streaming);
+  perform({.count = bytes,
+           .last = position + bytes == load_end_,
+           .reads = {1},
+           .writes = {1},
+           .sources = &source,
+           .source_count = 1,
+           .own = packs ? 0 : -1,
+           .input = packs ? at : Stream::Cursor(),
+           .output = packs ? Stream::Cursor() : at,
+           .slot = packs ? slot : nullptr,
+           .folds = {},
+           .divisor = 1,
+           .streams_output = streaming && !packs,
+           .streams_slot = streaming && packs,
+           .writes_both = false,
+           .claims = false,
+           .wanted = nullptr});
+}
+
+Sending::Sending(Line line, bool duplex, CacheDistance& distance, const std::string& description, int64_t bytes)
+    : Transfer(line, duplex), distance_(distance) {
+  if (description.size() > INT32_MAX) throw std::invalid_argument("the description of x has more than 2 GiB");
+  description_ = description, letter_.description_bytes = description.size(), letter_.bytes = bytes;
+}
+
+bool Sending::step() {
+  if (!cargo_) return busy_ = false, true;
+  if (!under_way_) return send_letter(), true;
+  const bool told = line_.messages.done(letter_parcel_) && line_.messages.done(description_parcel_);
+  if (pipe() ? write_piece() : send_chunks()) return true;
+  if (left_of_load() || !chunks_.empty() || (!unmoved() && !told)) return false;
+  under_way_ = unmoved(), busy_ = false;
+  return true;
+}
+
+// Over TCP each message costs more than copying a packet twice, so the letter takes what would not fill one.
+int64_t Sending::worth_enclosing() const {
+  constexpr int kWidestElement = 16;
+  const int64_t bytes = letter_.bytes, packets = bytes / Messages::kPacket * Messages::kPacket;
+  if (bytes <= kShort) return bytes;
+  if (line_.pipes || !line_.messages.cuts_chunks() || bytes > line_.chunk_bytes) return 0;
+  const int64_t rest = std::min(bytes, divide_up(bytes - packets, kWidestElement) * kWidestElement);
+  return sizeof letter_ + encloses_description() * description_.size() + rest <= Messages::kPacket ? rest : 0;
+}
+
+void Sending::send_letter() {
+  const int64_t enclosed = letter_.enclosed_bytes = worth_enclosing();
+  const bool piped = line_.pipes && enclosed < unmoved() && !(duplex_ && unmoved() > kMostPipedInDuplex && dense(unmoved()));
+  for (int number = 0; piped && !pipe() && number < Pipe::kPerRank; ++number)
+    if (Pipe::at(line_.pipes, number).claim(letter_.bytes, letter_.start)) letter_.pipe = number;
+  text_.assign((const char*)&letter_, sizeof letter_);
+  if (encloses_description()) text_ += description_;
+  text_.resize(text_.size() + enclosed);
+  copy(0, enclosed, text_.data() + text_.size() - enclosed, true, false);
+  position_ = enclosed;
+  under_way_ = true;
+  line_.messages.send(text_.data(), text_.size(), line_.peer, line_.tag, false, letter_parcel_);
+  if (!encloses_description())
+    line_.messages.send(description_.data(), description_.size(), line_.peer, line_.tag, false, description_parcel_);
+  if (pipe() && letter_.start) distance_.sample(0, pipe()->probe);
+}
+
+bool Sending::write_piece() {
+  const uint64_t at = letter_.start + position_;
+  const int64_t bytes = next_piece(Pipe::kRing);
+  if (!bytes || pipe()->room(at) < bytes) return false;
+  copy(position_, bytes, pipe()->data(at), true, distance_.far());
+  pipe()->written.store(at + bytes, std::memory_order_release);
+  position_ += bytes;
+  return true;
+}
+
+bool Sending::send_chunks() {
+  const int64_t number = position_ / line_.chunk_bytes;
+  // A rank that has left discards what it gets, so a long message would seem to arrive.
+  stalled_ = number >= kBuffers && left_of_load() && line_.messages.pending(line_.peer, line_.note_tag);
+  if (Chunk* chunk = stalled_ ? nullptr : next_chunk()) {
+    if (chunk->buffered) copy(chunk->position, chunk->bytes, chunk->data, true, false);
+    line_.messages.send(chunk->data, chunk->bytes, line_.peer, line_.tag, number % 2 && unmoved(), chunk->parcel);
+    return true;
+  }
+  if (chunks_.empty() || !line_.messages.done(chunks_.front().parcel)) return false;
+  chunks_.pop_front();
+  return true;
+}
+
+bool Receiving::step() {
+  if (!cargo_) return receive_letter();
+  if (position_ < letter_.enclosed_bytes) {
+    position_ = letter_.enclosed_bytes;
+    copy(0, position_, text_.get() + sizeof letter_ + encloses_description() * description_.size(), false, false);
+  }
+  if (pipe() ? read_piece() : receive_chunks()) return true;
+  if (left_of_load() || !chunks_.empty()) return false;
+  under_way_ = unmoved(), busy_ = false;
+  return true;
+}
+
+// It is probed for, since a receive that was posted would have to be cancelled if the group closes.
+bool Receiving::receive_letter() {
+  const Messages& messages = line_.messages;
+  if (!under_way_) {
+    if (!messages.pending(line_.peer, line_.tag)) return false;
+    text_.reset(new char[Messages::kPacket]), under_way_ = true;
+    messages.receive(text_.get(), Messages::kPacket, line_.peer, line_.tag, letter_parcel_);
+  }
+  if (!messages.done(letter_parcel_)) return false;
+  if (!std::exchange(opened_, true)) {
+    memcpy(&letter_, text_.get(), sizeof letter_);
+    description_.resize(letter_.description_bytes);
+    if (encloses_description())
+      memcpy(description_.data(), text_.get() + sizeof letter_, description_.size());
+    else
+      messages.receive(description_.data(), description_.size(), line_.peer, line_.tag, description_parcel_);
+  }
+  busy_ = !messages.done(description_parcel_);
+  return !busy_;
+}
+
+bool Receiving::read_piece() {
+  const uint64_t at = letter_.start + position_;
+  const int64_t bytes = next_piece(pipe()->unread(at));
+  if (!bytes) return false;
+  copy(position_, bytes, pipe()->data(at), false, outgrows_cache());
+  position_ += bytes;
+  if (!unmoved()) pipe()->probe.store(at, std::memory_order_relaxed);
+  pipe()->read.store(at + bytes, std::memory_order_release);
+  return true;
+}
+
+bool Receiving::receive_chunks() {
+  if (Chunk* chunk = next_chunk()) {
+    line_.messages.receive(chunk->data, chunk->bytes, line_.peer, line_.tag, chunk->parcel);
+    return true;
+  }
+  if (chunks_.empty() || !line_.messages.done(chunks_.front().parcel)) return false;
+  if (const Chunk& chunk = chunks_.front(); chunk.buffered) copy(chunk.position, chunk.bytes, chunk.data, false, outgrows_cache());
+  chunks_.pop_front();
+  return true;
+}
+
+}  // namespace distcomm

@@ -1,0 +1,143 @@
+// One side of a point-to-point message.
+//
+// A letter goes first, over MPI, which matches it by peer and tag. It has the tree's description, and says where the
+// bytes are that it does not enclose: in one of the sender's pipes, or in further messages.
+#pragma once
+
+#include <exception>
+#include <list>
+#include <string>
+
+#include "cache_distance.h"
+#include "messages.h"
+#include "pipe.h"
+#include "stream.h"
+#include "tensors.h"
+
+namespace distcomm {
+
+// Bytes of a message, wherever they lie in its tensors.
+struct Cargo {
+  Stream stream;
+  int64_t bytes;
+  std::string description;  // the sender's
+};
+
+// The way to one peer, under one tag.
+struct Line {
+  const Messages& messages;
+  int peer, tag, note_tag;
+  int chunk_bytes;  // of each further message
+  uintptr_t pipes;  // the sender's first; 0 unless the two share memory
+};
+
+// It moves its bytes in one or more loads. Every load but the last has a whole number of chunks.
+class Transfer : public std::enable_shared_from_this<Transfer> {
+ public:
+  Transfer(Line line, bool duplex) : line_(line), duplex_(duplex) {}
+  Transfer(const Transfer&) = delete;
+  virtual ~Transfer() = default;
+
+  // Does what it can without waiting, and gives whether that was anything. Needs no GIL.
+  bool advance();
+  // False once it needs a load, has moved the last one, or has failed.
+  bool busy() const { return busy_; }
+  bool failed() const { return (bool)failure_; }
+  void raise_failure() const;
+
+  void load(std::shared_ptr<const Cargo> cargo, Tensors tensors);
+  Tensors& tensors() { return *tensors_; }
+
+  bool under_way() const { return under_way_; }  // it has begun with MPI, and has not finished
+  bool stalled() const { return stalled_; }      // until the peer's note has been read
+  int64_t unmoved() const { return letter_.bytes - position_; }
+  int64_t bytes() const { return letter_.bytes; }
+  bool piped() const { return pipe(); }
+  const std::string& description() const { return description_; }
+  // Makes the signature of a receiver's outputs that of its plan.
+  void qualify(Tensors& outputs) const { outputs.signature.add(description_.data(), description_.size()); }
+
+ protected:
+  struct Letter {
+    int64_t bytes = 0, description_bytes = 0, enclosed_bytes = 0;
+    int64_t pipe = -1;
+    uint64_t start = 0;  // in that pipe
+  };
+  static constexpr int kShort = 4096;  // a description, or bytes, that a letter encloses on any line
+  bool encloses_description() const { return letter_.description_bytes <= kShort; }
+
+  struct Chunk {
+    Parcel parcel;
+    char* data;  // in a tensor if it lies densely there, else in a buffer
+    int64_t position;
+    int bytes;
+    bool buffered;
+  };
+  static constexpr int kInFlight = 8, kBuffers = 2;  // chunks
+
+  virtual bool step() = 0;
+  Pipe* pipe() const { return letter_.pipe < 0 ? nullptr : &Pipe::at(line_.pipes, letter_.pipe); }
+  int64_t left_of_load() const { return load_end_ - position_; }
+  int64_t next_piece(int64_t available) const;
+  char* dense(int64_t bytes) const;  // the place of the next bytes, if they lie in one piece
+  Chunk* next_chunk();               // null unless another may be posted
+  void copy(int64_t position, int64_t bytes, char* slot, bool packs, bool streaming);
+  bool outgrows_cache() const;
+
+  const Line line_;
+  const bool duplex_;  // its thread moves another message the other way meanwhile
+  Letter letter_;
+  std::string description_;
+  Parcel letter_parcel_, description_parcel_;
+  std::shared_ptr<const Cargo> cargo_;
+  int64_t position_ = 0;
+  std::list<Chunk> chunks_;  // in flight
+  bool busy_ = true, under_way_ = false, stalled_ = false;
+
+ private:
+  friend class Post;
+  Stream::Cursor cursor(int64_t position) const { return {cargo_->stream, position - load_end_ + cargo_->bytes, tensors_->addresses.data()}; }
+
+  std::optional<Tensors> tensors_;
+  int64_t load_end_ = 0;
+  std::unique_ptr<char[]> buffers_[kBuffers];
+  int64_t buffered_ = 0;  // chunks so far
+  std::exception_ptr failure_;
+
+  enum Turn { kOpen, kEnded, kAbandoned };
+  std::atomic<Turn> turn_ = kOpen;
+  std::shared_ptr<Transfer> before_;  // the one that must end first
+  double since_ = 0;                  // when it last advanced; 0 until its turn has come
+  bool sends_ = false;
+};
+
+class Sending final : public Transfer {
+ public:
+  Sending(Line line, bool duplex, CacheDistance& distance, const std::string& description, int64_t bytes);
+
+ private:
+  bool step() override;
+  int64_t worth_enclosing() const;
+  void send_letter();
+  bool write_piece();
+  bool send_chunks();
+
+  CacheDistance& distance_;
+  std::string text_;
+};
+
+class Receiving final : public Transfer {
+ public:
+  using Transfer::Transfer;
+
+ private:
+  bool step() override;
+  bool receive_letter();
+  bool read_piece();
+  bool receive_chunks();
+
+  std::unique_ptr<char[]> text_;
+  bool opened_ = false;
+};
+
+}  // namespace distcomm
