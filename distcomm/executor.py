@@ -13,7 +13,7 @@ from distcomm.plan.lanes import INPUT, PARTIAL, RESULT, Batch, Lanes
 from distcomm.plan.runs import DST, SRC, Run, chunked
 from distcomm.schedules.routes import FROM_INBOX, FROM_INPUT, Route, RoutedStep
 from distcomm.schedules.steps import Schedule
-from distcomm.transports.link import BANK_BYTES, Link, Message
+from distcomm.transports.link import Link, Message
 
 _INBOX, _PACKED, _FOLDED = 1, 2, 3  # banks
 _ALIGNMENT = 256
@@ -44,7 +44,7 @@ class GpuExchange:
             count = width = size if traffic.pattern == "reduce_scatter" else 1
             route, recut, forms = _around_reduction(count, link.channel.rank), False, (INPUT, PARTIAL, RESULT)
         longest = max(traffic.longest[key] * element_size(key.elements[form]) for key in keys for form in forms)
-        self._slot_bytes = min(BANK_BYTES // width // _ALIGNMENT, -(-longest // _ALIGNMENT)) * _ALIGNMENT
+        self._slot_bytes = min(link.bank_bytes // width // _ALIGNMENT, -(-longest // _ALIGNMENT)) * _ALIGNMENT
         batches = lanes.batches(True, count, recut, forms, self._slot_bytes, size)
         self._rounds = [(batch, round) for batch in batches for round in range(batch.rounds)]
         self._chunks: dict[tuple[int, int, int], list[list[Run]]] = {}

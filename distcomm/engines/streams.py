@@ -43,13 +43,19 @@ def cupy_stream(stream: int) -> Any:
     return cuda.get_current_stream() if stream == current_stream() else cuda.Stream.from_external(_Handle(stream))
 
 
-def is_idle(stream: int) -> bool:
-    """Raises if the GPU has met an error, since the stream would then never be."""
-    runtime = load_cupy().cuda.runtime
-    status = runtime.streamQuery(stream)
+def _is_ready(status: int) -> bool:
+    """Raises if the GPU has met an error, since nothing would then ever be. CuPy's `done` hides that."""
     if status not in (0, _NOT_READY):
-        raise runtime.CUDARuntimeError(status)
+        raise load_cupy().cuda.runtime.CUDARuntimeError(status)
     return not status
+
+
+def is_idle(stream: int) -> bool:
+    return _is_ready(load_cupy().cuda.runtime.streamQuery(stream))
+
+
+def has_happened(event: Any) -> bool:
+    return _is_ready(load_cupy().cuda.runtime.eventQuery(event.ptr))
 
 
 def _torch_stream(device: int) -> Any:

@@ -21,7 +21,8 @@ from distcomm.transports.mpi import FIRST_USER_TAG
 
 _Begun = _native.Begun
 _HANDING_OVER = 50e-6  # seconds, for which an async send is better left on its caller's thread
-_Sent, _Received = tuple[Tree, Any], tuple[Any, Tree]  # the tree and its destination; the source and `out`
+_Sent = tuple[Tree, Any]  # the tree and its destination
+_Received = tuple[Any, Tree]  # the source and `out`
 
 
 def _loaded(begun: _Begun, sends: bool) -> Steps:

@@ -109,7 +109,7 @@ class Exchange::Pass {
 
   char* slot_of(int mate, int slot, int64_t tick) const {
     const uint64_t at = first_tick_ + tick;
-    return wire_.bank(mate, at) + at / wire_.banks() % 2 * exchange_.slots_.shift + slot * exchange_.slots_.bytes;
+    return wire_.bank(mate, at) + wire_.uses_of_bank(at) % 2 * exchange_.slots_.shift + slot * exchange_.slots_.bytes;
   }
   const char* mates_slot(Source source, int64_t tick) const { return slot_of(source.mate, source.slot, tick - 1); }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <set>
 
 namespace distcomm {
 namespace {
@@ -65,14 +64,18 @@ void assign_refill(std::vector<Step>& steps) {
 
 // What arrives can replace an input only in that input's lane or, in an all_to_all, where inputs have several.
 bool preserves_inputs(const std::vector<Step>& steps) {
-  std::set<int> read, arriving;
+  const auto reads = [](const Step& step) {
+    return std::any_of(step.sources.begin(), step.sources.end(), [](Source each) { return each.mate == kFromInput; });
+  };
+  int lane = -1;
+  bool several = false;
   for (const Step& step : steps) {
-    const bool reads = std::any_of(step.sources.begin(), step.sources.end(), [](Source each) { return each.mate == kFromInput; });
-    if (reads && !step.passes_input_on()) return false;
-    if (reads) read.insert(step.lane);
-    if (!reads && step.keep) arriving.insert(step.lane);
+    if (!reads(step)) continue;
+    if (!step.passes_input_on()) return false;
+    several |= lane >= 0 && lane != step.lane;
+    lane = step.lane;
   }
-  return read.empty() || arriving.empty() || (read.size() == 1 && !arriving.count(*read.begin()));
+  return std::none_of(steps.begin(), steps.end(), [&](const Step& step) { return step.keep && !reads(step) && (several || step.lane == lane); });
 }
 
 void pair_up(std::vector<Step>& steps, std::vector<Receive>& receives) {

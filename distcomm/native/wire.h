@@ -69,7 +69,7 @@ class Wire {
 
   uint64_t tick() const { return tick_; }
   bool swaps_banks() const { return layout_.swaps_banks; }
-  int banks() const { return swaps_banks() ? 2 : kBanks; }  // that it writes in turn
+  uint64_t uses_of_bank(uint64_t tick) const { return swaps_banks() ? tick / 2 : tick / kBanks; }  // before that tick
   char* bank(int mate, uint64_t tick) const {
     if (swaps_banks()) return region((mate + tick) % 2) + kFirstBank;
     return region(mate) + kFirstBank + tick % kBanks * layout_.bank_bytes;

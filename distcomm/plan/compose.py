@@ -107,7 +107,8 @@ def _compose(stages: Stages, inputs: Tree, out: Tree, gather: Callable[[Tree], G
         before, sent = _chain(stages[:at], inputs, None, skip_none=True)
         ranks = gather(sent)
         received, traffic = COLLECTIVES[stages[at][0]](ranks)
-        traffic.tensors = max(len(leaves(tree)) for tree in {id(tree): tree for tree in ranks.trees}.values())
+        if any(key.on_gpu for key in traffic.longest):
+            traffic.tensors = max(len(leaves(tree)) for tree in {id(tree): tree for tree in ranks.trees}.values())
     after, result = _chain(stages[at + 1 :] if traffic else stages, received, out, skip_none=traffic is not None)
 
     sources = leaves(inputs)

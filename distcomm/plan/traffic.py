@@ -63,7 +63,7 @@ class Traffic:
         # At least as many elements as any rank has in one lane. All ranks reach the same figures, so they choose the
         # same schedule and count the same rounds.
         self.longest: dict[BatchKey, int] = defaultdict(int)
-        self.tensors = 0  # the most that any rank brings
+        self.tensors = 0  # the most that any rank brings, if some are on a GPU
 
     def send(self, key: BatchKey, cut: Cut, lanes: Sequence[int] = (0,), dtype: DType | None = None) -> None:
         self.sources.append(Slices(key, cut, lanes, dtype or cut.view.dtype))

@@ -8,12 +8,13 @@ from typing import Any
 
 from distcomm.schedules.steps import Topology
 from distcomm.tensors.libraries import load_cupy
-from distcomm.transports.link import BANK_BYTES, Link, Message
+from distcomm.transports.link import Link, Message
 
 _TICK = 2  # an even digest, which no plan has
 
 
 class IpcLink(Link):
+    bank_bytes = 64 << 20  # the turns of a tick take longer than its copies
     _mates: Sequence[int] = ()
 
     def allocate(self) -> Any:
@@ -36,7 +37,7 @@ class IpcLink(Link):
 
     def outbox(self, tick: int, mate: int | None = None) -> int:
         """Nothing is received, so two banks alternate: mates read one while the other is written."""
-        return self._mates[self.channel.rank if mate is None else mate] + tick % 2 * BANK_BYTES
+        return self._mates[self.channel.rank if mate is None else mate] + tick % 2 * self.bank_bytes
 
     def move(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         if self.channel.size > 1:

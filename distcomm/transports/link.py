@@ -11,8 +11,6 @@ from distcomm.schedules.steps import Topology
 from distcomm.tensors.libraries import load_cupy
 from distcomm.transports.mpi import Channel
 
-BANK_BYTES = 32 << 20
-
 
 class Message(NamedTuple):
     address: int
@@ -26,6 +24,7 @@ class Link:
     A tick's kernels and its move run one after the other on the current stream, so no bank is needed twice.
     """
 
+    bank_bytes = 32 << 20
     reduces = False  # it has a reduction of its own, which may be used
 
     def __init__(self, channel: Channel, wire: _native.Wire, ordered: bool, doom: Callable[[str], None]) -> None:
@@ -35,7 +34,7 @@ class Link:
 
     def allocate(self) -> Any:
         """Gives what the other ranks need to know, as JSON values."""
-        self.memory = load_cupy().cuda.Memory(4 * BANK_BYTES)  # not the pool's: IPC shares whole allocations
+        self.memory = load_cupy().cuda.Memory(4 * self.bank_bytes)  # not the pool's: IPC shares whole allocations
 
     def connect(self, offers: Sequence[Any]) -> None:
         pass
@@ -44,7 +43,7 @@ class Link:
         self.memory = None
 
     def bank(self, number: int) -> int:
-        return int(self.memory.ptr) + number * BANK_BYTES
+        return int(self.memory.ptr) + number * self.bank_bytes
 
     def outbox(self, tick: int, mate: int | None = None) -> int:
         """Where this rank, or a mate in its island, puts what it sends during a tick."""

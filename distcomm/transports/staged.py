@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from distcomm.engines.streams import has_happened
 from distcomm.tensors.libraries import load_cupy
-from distcomm.transports.link import BANK_BYTES, Link, Message
+from distcomm.transports.link import Link, Message
 from distcomm.transports.mpi import GPU_TAG
 
 _PIECE = 2 << 20
@@ -22,7 +23,7 @@ class StagedLink(Link):
 
     def allocate(self) -> None:
         super().allocate()
-        self._pinned = load_cupy().cuda.PinnedMemory(2 * BANK_BYTES)  # mirrors the first two banks
+        self._pinned = load_cupy().cuda.PinnedMemory(2 * self.bank_bytes)  # mirrors the first two banks
 
     def release(self) -> None:
         self._pinned = None
@@ -38,7 +39,7 @@ class StagedLink(Link):
                 piece.address + mirror, piece.address, piece.nbytes, runtime.memcpyDeviceToHost, stream.ptr
             )
             leaving.append((stream.record(cuda.Event(disable_timing=True)), piece))
-        self.channel.until(lambda: last_read.done)  # the last tick's uploads have left the pinned memory
+        self.channel.until(lambda: has_happened(last_read))  # the last tick's uploads have left the pinned memory
         arriving = deque(
             (comm.Irecv(memory(piece.address + mirror, piece.nbytes), piece.peer, GPU_TAG), piece)
             for piece in _pieces(receives)
@@ -46,7 +47,7 @@ class StagedLink(Link):
         sent = []
 
         def advance() -> bool:
-            while leaving and leaving[0][0].done:
+            while leaving and has_happened(leaving[0][0]):
                 address, nbytes, peer = leaving.popleft()[1]
                 sent.append(comm.Isend(memory(address + mirror, nbytes), peer, GPU_TAG))
             while arriving and arriving[0][0].Test():
