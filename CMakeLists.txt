@@ -21,10 +21,11 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP
   ${NATIVE}/bands.cpp ${NATIVE}/batch.cpp ${NATIVE}/blueprint.cpp ${NATIVE}/blueprint_calls.cpp
   ${NATIVE}/cache_distance.cpp ${NATIVE}/copy_table.cpp ${NATIVE}/cupy_array.cpp ${NATIVE}/entry.cpp
   ${NATIVE}/exchange.cpp ${NATIVE}/exchange_builder.cpp ${NATIVE}/filling.cpp ${NATIVE}/instruction_set.cpp ${NATIVE}/leaders.cpp
-  ${NATIVE}/message_calls.cpp ${NATIVE}/module.cpp ${NATIVE}/outline.cpp ${NATIVE}/overlap.cpp ${NATIVE}/pages.cpp
-  ${NATIVE}/post.cpp ${NATIVE}/records.cpp ${NATIVE}/replay.cpp ${NATIVE}/steps.cpp ${NATIVE}/stream.cpp
-  ${NATIVE}/strided_copy.cpp ${NATIVE}/sum_table.cpp ${NATIVE}/task.cpp ${NATIVE}/tensors.cpp ${NATIVE}/transfer.cpp
-  ${NATIVE}/transposition.cpp ${NATIVE}/wire.cpp)
+  ${NATIVE}/kernel_calls.cpp ${NATIVE}/kernel_filling.cpp ${NATIVE}/message_calls.cpp ${NATIVE}/module.cpp
+  ${NATIVE}/new_calls.cpp ${NATIVE}/outline.cpp ${NATIVE}/overlap.cpp ${NATIVE}/pages.cpp ${NATIVE}/post.cpp
+  ${NATIVE}/records.cpp ${NATIVE}/replay.cpp ${NATIVE}/steps.cpp ${NATIVE}/stream.cpp ${NATIVE}/strided_copy.cpp
+  ${NATIVE}/sum_table.cpp ${NATIVE}/task.cpp ${NATIVE}/tensors.cpp ${NATIVE}/transfer.cpp ${NATIVE}/transposition.cpp
+  ${NATIVE}/wire.cpp)
 target_link_libraries(_native PRIVATE Python::NumPy)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 

@@ -4,11 +4,14 @@ from distcomm import _native
 from distcomm.engines.streams import Handoff
 from distcomm.errors import located
 from distcomm.plan.compose import Stages, compose
+from distcomm.plan.handling import copied
 from distcomm.plan_cache import PlanCache
 from distcomm.program import Binding, Program, Workspace
+from distcomm.tensors.libraries import mark_written
+from distcomm.tensors.results import HOST_MEMORY
 from distcomm.tensors.trees import Tree, read_views
 
-_programs: PlanCache[Program] = PlanCache()
+_programs: PlanCache[Program] = PlanCache(None, _native.KernelCalls(copied, mark_written, HOST_MEMORY))
 _replay, _Tensors = _programs.shortcuts.replay, _native.Tensors
 
 

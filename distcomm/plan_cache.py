@@ -22,11 +22,11 @@ class PlanCache(Generic[Cached]):
     many tensors.
     """
 
-    def __init__(self, wire: _native.Wire | None = None, blueprints: _native.BlueprintCalls | None = None) -> None:
+    def __init__(self, wire: _native.Wire | None = None, new_calls: _native.NewCalls | None = None) -> None:
         self._entries: dict[_Key, _Entry[Cached]] = {}
         self._weight = 0
         self._lock = threading.RLock()
-        self.shortcuts = _native.Shortcuts(wire, blueprints)
+        self.shortcuts = _native.Shortcuts(wire, new_calls)
 
     def get(self, tensors: _native.Tensors, suffix: bytes) -> Cached | None:
         entry = self._entries.get((tensors.signature, suffix))

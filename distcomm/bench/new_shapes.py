@@ -1,15 +1,24 @@
-"""Cases in which no cached plan applies. Each call's tree has a key not used before, which counts as new shapes do."""
+"""Cases in which no cached plan applies. For a collective, a key not used before counts as new shapes do."""
 
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Callable, Sequence
+from itertools import count, cycle
 
 import numpy as np
 
+import distcomm as dc
 from distcomm.bench import peers
 from distcomm.bench.case import Array, Case, Contender, Shape, bus_factor
 from distcomm.bench.collectives import Exchange
 from distcomm.bench.job import Job
 from distcomm.bench.pattern import Pattern
+
+KERNELS: dict[str, tuple[Callable[[list[Array]], Array], Callable[[list[Array]], Array]]] = {
+    "concat": (dc.concat, np.concatenate),
+    "stack": (dc.stack, np.stack),
+    "split": (lambda xs: dc.split(xs[0], 4, axis=1), lambda xs: [part.copy() for part in np.split(xs[0], 4, axis=1)]),
+    "tile": (lambda xs: dc.tile(xs[0], (2, 2)), lambda xs: np.tile(xs[0], (2, 2))),
+}
+_LENGTHS = 600  # more than there are cached plans
 
 
 def first_call(job: Job, collective: str, shapes: Sequence[Shape], in_full: bool = False) -> Case:
@@ -60,3 +69,29 @@ def unknown_lengths(job: Job, collective: str, length: int) -> Case:
         nbytes=expected.nbytes,
         bus_factor=bus_factor(collective, size),
     )
+
+
+def first_kernel(job: Job, name: str, tensors: int, width: int) -> Case:
+    """A local kernel without `out=`, on `tensors` of `width` columns whose number of rows changes with every call."""
+    pattern = Pattern.of_rank(0, 1, "float32")
+    latest: list[list[Array]] = []
+    longest = [pattern.new((2 * _LENGTHS, width), start) for start in range(tensors)]
+    lengths = _LENGTHS + np.random.default_rng(0).permutation(_LENGTHS)
+    batches = [[x[:rows] for x in longest] for rows in lengths]
+
+    def contender(title: str, kernel: Callable[[list[Array]], Array]) -> Contender:
+        turns = cycle(batches)
+
+        def call() -> Array:
+            latest[:] = [next(turns)]
+            return kernel(latest[0])
+
+        return Contender(title, call, allocates=True)
+
+    def check(results: Sequence[Array]) -> bool:
+        expected = peer(latest[0])
+        return np.array_equal(results if isinstance(expected, list) else results[0], expected)
+
+    ours, peer = KERNELS[name]
+    nbytes = np.asarray(peer([x[: 3 * _LENGTHS // 2] for x in longest])).nbytes
+    return Case([contender("distcomm", ours), contender("numpy", peer)], [], check, nbytes, tensors)

@@ -64,6 +64,11 @@ REPEATS: list[tuple[Shape, int, int, str]] = [
     ((1048576,), 3, 0, "uint8"),
     ((32, 64), 2, 0, "float32"),
 ]
+# The kernel, its inputs, and their columns.
+NEW_KERNELS = [
+    *((name, count, width) for name in ("concat", "stack") for count, width in ((4, 16), (64, 1), (16, 64))),
+    *((name, 1, width) for name in ("split", "tile") for width in (32, 256)),
+]
 # Batches, sequences in each, most rows in a sequence, and elements in a row.
 RAGGED = [(3, 20000, 7, 64), (2, 100000, 20, 1), (2, 1024, 200, 64)]
 
@@ -135,6 +140,9 @@ def _cliffs() -> Iterator[Entry]:
     for size, length in (("128KiB", 1 << 15), ("4MiB", 1 << 20)):
         for name in ("all_gather", "all_to_all"):
             yield _entry(f"unknown lengths {size} {name}", new_shapes.unknown_lengths, name, length)
+    for name, count, width in NEW_KERNELS:
+        title = f"first call {name} {count} of width {width}"
+        yield _entry(title, new_shapes.first_kernel, name, count, width, local=True)
 
 
 def _others() -> Iterator[Entry]:

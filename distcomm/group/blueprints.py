@@ -13,20 +13,20 @@ from distcomm.group.agreement import describe
 from distcomm.group.exchange import routed
 from distcomm.plan.arguments import check_reducible, result_dtype
 from distcomm.plan.collectives import COLLECTIVES, Gathering
+from distcomm.plan.handling import Handling, handling_of
 from distcomm.plan.lanes import op_and_divisor
 from distcomm.plan.parameters import PARAMETERS, check_call
 from distcomm.plan.traffic import Pattern, Traffic
 from distcomm.schedules.choice import SMALL_LANE
 from distcomm.schedules.routes import Route
 from distcomm.schedules.steps import Schedule
-from distcomm.tensors.libraries import empty_and_dtype, mark_written, view_of
+from distcomm.tensors.libraries import mark_written, view_of
 from distcomm.tensors.results import HOST_MEMORY
 from distcomm.tensors.trees import Tree, with_leaves
 from distcomm.tensors.view import HOST, MAX_DIMS, View
 from distcomm.transports.host import HostTransport, Slots
 
 _AXES = ("axis", "split_axis", "concat_axis")
-_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES.values())}
 _NAMES = (*get_args(Pattern), "all_gather_object")
 
 
@@ -41,20 +41,6 @@ class Ways(NamedTuple):
     large: Way
     small_lane: int  # bytes
     cache_sharers: int
-
-
-class Handling(NamedTuple):
-    """What a collective does with the tensors of one library and dtype."""
-
-    dtype: int  # unlike elements, these two tell all dtypes apart
-    result_dtype: int
-    stored: int  # the elements of an input, of what it is packed as, and of its result
-    sent: int
-    result: int
-    elements: tuple[int, int, int]  # of its batch
-    is_torch: bool
-    empty: Callable[[Any, Any], Any]
-    empty_dtype: Any
 
 
 class Blueprint(NamedTuple):
@@ -107,20 +93,9 @@ def _draw(host: HostTransport, rank: int, ordered: bool, stage: Sequence[Any]) -
         view = view_of(array, ("x",), 0)
         if "op" in arguments:
             check_reducible(view, arguments["op"])
-        traffic, result = sample(view.dtype), view.result((), dtype=result_dtype(view, cast))
+        traffic = sample(view.dtype)
         sent = traffic.sources[0].dtype if traffic.sources else view.dtype
-        empty, empty_dtype = empty_and_dtype(result)
-        return Handling(
-            dtype=_NUMBERS[view.dtype],
-            result_dtype=_NUMBERS[result.dtype],
-            stored=view.element,
-            sent=sent.element,
-            result=result.element,
-            elements=next(iter(traffic.longest)).elements,
-            is_torch=view.library == "torch",
-            empty=empty,
-            empty_dtype=empty_dtype,
-        )
+        return handling_of(view, sent, result_dtype(view, cast), next(iter(traffic.longest)).elements)
 
     def ways(pattern: Pattern, root: int) -> Ways:
         both = (routed(pattern, host.topology, root, large, ordered, rank) for large in (False, True))

@@ -2,26 +2,13 @@
 #pragma once
 
 #include <functional>
-#include <unordered_map>
 #include <utility>
 
 #include "exchange_builder.h"
-#include "tensors.h"
+#include "handlings.h"
+#include "integers.h"
 
 namespace distcomm {
-
-// Of a tensor, with extents of 0 taken as 1. So no sum over ranks or tensors overflows.
-constexpr int64_t kMostBytes = 1ll << 40;
-
-using Lengths = std::vector<int64_t>;  // along a collective's axis
-
-struct Handling {
-  int dtype, result_dtype;
-  Element stored, sent, result;
-  std::array<Element, 3> elements;
-  bool is_torch;
-  nb::object empty, empty_dtype;
-};
 
 struct Blueprint {
   uint64_t digest;
@@ -32,9 +19,8 @@ struct Blueprint {
   int divisor;
   Ways ways;
   std::optional<Ways> comparison;
-  std::function<Handling(nb::handle array)> handling;  // throws if there is none
+  Handlings handlings;
 
-  std::unordered_map<uint64_t, Handling> handlings = {};  // by Layout::type
   bool was_uneven = false;  // when ranks last compared their lengths, a guess would have been wrong
 };
 

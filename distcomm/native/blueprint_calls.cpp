@@ -3,25 +3,10 @@
 #include "rounds.h"
 
 namespace distcomm {
-namespace {
-
-// Whatever is wrong with a call is left to Python's planning, which tells the other ranks of it too.
-template <class Body>
-auto unless_it_raises(Body body) -> decltype(body()) {
-  try {
-    return body();
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    return {};
-  }
-}
-
-}  // namespace
 
 std::optional<Filling> BlueprintCalls::read(const Call& call) {
   const Tensors& tensors = call.tensors;
-  if (call.stages.is_none() || nb::len(call.stages) != 1 || !tensors.complete) return {};
-  if (tensors.cupy_device >= 0 || tensors.torch_device >= 0) return {};
+  if (!is_one_stage_on_host(call)) return {};
   return unless_it_raises([&]() -> std::optional<Filling> {
     Lengths sizes;
     std::shared_ptr<Blueprint> found = blueprints_.find(call.stages[0], sizes);
@@ -86,35 +71,17 @@ bool BlueprintCalls::compare_lengths(const Filling& filling) {
 
 BlueprintCalls::Outcome BlueprintCalls::run(const std::shared_ptr<FilledPlan>& plan, const Call& call) {
   Tensors& tensors = call.tensors;
-  const bool allocates = !plan->results.empty();
-  const nb::object made = allocates ? allocate(*plan, tensors) : nb::object();
-  if (allocates ? !made : !call.outputs.is_none() && !plan->check.suspects(tensors).empty()) return refuse();
+  const bool allocates = plan->results.allocates();
+  const nb::object made = plan->results.prepare(tensors, source_.results, true);
+  if (!made) return refuse();
   if (!exchange(plan->exchange, wire_, tensors.addresses.data(), tensors.in_place)) {
     if (allocates) tensors.drop_outputs();
     return {};
   }
-  if (!plan->torch_outputs.empty()) {
-    nb::list written;
-    for (size_t slot : plan->torch_outputs) written.append(tensors.arrays[slot]);
-    source_.mark_written(written);
-  }
+  plan->results.mark_written(tensors, source_.results);
   if (!allocates) return {nb::borrow(call.outputs), plan->moved_bytes};
   const bool bare = call.inputs.is(tensors.arrays[0]);
   return {bare ? tensors.arrays[1] : source_.result_tree(call.inputs, made, plan->flat), plan->moved_bytes};
-}
-
-// The list of new results, which take the next slots. Null if they are too large.
-nb::object BlueprintCalls::allocate(const FilledPlan& plan, Tensors& tensors) const {
-  if (plan.result_bytes > source_.host_memory) return {};
-  const nb::object made = unless_it_raises([&]() -> nb::object {
-    nb::list arrays;
-    for (const auto& [handling, shape] : plan.results) arrays.append(handling->empty(shape, handling->empty_dtype));
-    return std::move(arrays);
-  });
-  if (!made) return made;
-  tensors.append(made);
-  if (plan.result_bytes >= kNewPagesFrom) tensors.map_pages(true);
-  return made;
 }
 
 }  // namespace distcomm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "filled_plans.h"
+#include "filling.h"
 
 namespace distcomm {
 
@@ -10,16 +11,12 @@ struct BlueprintSource {
   int rank, size;
   nb::dict sizes_at;
   Blueprints::Draw draw;
-  nb::object result_tree, mark_written;
-  int64_t host_memory;
+  nb::object result_tree;
+  ResultSource results;
 };
 
-class BlueprintCalls {
+class BlueprintCalls : public NewCalls {
  public:
-  struct Call {
-    nb::handle stages, inputs, outputs;
-    Tensors& tensors;
-  };
   struct Outcome {
     nb::object result;  // null if the ranks must describe their calls. None is a result
     int64_t bytes = 0;
@@ -31,8 +28,8 @@ class BlueprintCalls {
   // For a caller that holds the group's turn: the first header round unless it has been `refused`, and then the
   // comparison of lengths. A rank takes part in both even if it has no blueprint, as with stages of None.
   Outcome negotiate(const Call& call, bool refused);
-  // The same for a new call, unless another is under way. Gives the result, or null.
-  nb::object shortcut(const Call& call);
+  // The same for a new call, unless another is under way.
+  nb::object shortcut(const Call& call) override;
   void clear() { plans_.clear(), blueprints_.clear(); }
 
  private:
@@ -41,12 +38,11 @@ class BlueprintCalls {
   // Each of these two is one header round.
   Outcome run(const std::shared_ptr<FilledPlan>& plan, const Call& call);
   Outcome refuse();
-  nb::object allocate(const FilledPlan& plan, Tensors& tensors) const;
 
   Wire& wire_;
   const BlueprintSource source_;
   Blueprints blueprints_;
-  FilledPlans plans_;
+  FilledPlans<FilledPlan> plans_;
   Lengths told_, heard_;  // members, since MPI may still use them after a comparison that was abandoned
 };
 

@@ -20,6 +20,11 @@ struct Element {
   bool operator==(Element other) const { return code == other.code; }
 };
 
+// One axis of a tensor.
+struct Axis {
+  int64_t extent, stride;  // the stride is in bytes
+};
+
 // One axis of a copy; strides are in bytes.
 struct Dim {
   int64_t extent, src, dst;

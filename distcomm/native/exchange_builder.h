@@ -22,10 +22,6 @@ struct Ways {
   int cache_sharers;
 };
 
-struct Axis {
-  int64_t extent, stride;  // the stride is in bytes
-};
-
 constexpr int kByNumel = -1;
 
 struct Slice {

@@ -1,21 +1,24 @@
-// Spares a repeated call the filling in of its blueprint. Drops its oldest plans when it has too many, or too large ones.
+// Spares a repeated call its planning in compiled code. Drops its oldest plans when it has too many, or too large ones.
 #pragma once
 
 #include <deque>
+#include <memory>
+#include <utility>
 
-#include "filling.h"
+#include "tensors.h"
 
 namespace distcomm {
 
+template <class Plan>
 class FilledPlans {
  public:
-  std::shared_ptr<FilledPlan> find(Hash signature) const {
+  std::shared_ptr<Plan> find(Hash signature) const {
     const auto found = plans_.find(signature);
     return found == plans_.end() ? nullptr : found->second;
   }
 
-  void put(Hash signature, std::shared_ptr<FilledPlan> plan) {
-    std::vector<std::shared_ptr<FilledPlan>> dropped;  // freeing them may run any Python code, so that comes last
+  void put(Hash signature, std::shared_ptr<Plan> plan) {
+    std::vector<std::shared_ptr<Plan>> dropped;  // freeing them may run any Python code, so that comes last
     while (plans_.size() >= kMostPlans || (slices_ > kMostSlices && plans_.size() > kFewPlans)) {
       dropped.push_back(std::move(plans_.extract(by_age_.front()).mapped()));
       slices_ -= dropped.back()->slices;
@@ -33,7 +36,7 @@ class FilledPlans {
   static constexpr size_t kMostPlans = 256, kMostSlices = 150'000;
   static constexpr size_t kFewPlans = 8;  // these always fit, or the calls of one training step could evict each other
 
-  HashMap<std::shared_ptr<FilledPlan>> plans_;
+  HashMap<std::shared_ptr<Plan>> plans_;
   std::deque<Hash> by_age_;
   size_t slices_ = 0;
 };

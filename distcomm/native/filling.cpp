@@ -12,11 +12,10 @@ int64_t even_share(int64_t length, int parts, int part) { return length / parts 
 }  // namespace
 
 bool Filling::read(nb::handle inputs, nb::handle outputs, const Tensors& tensors, const Lengths* sizes) {
-  if (!inputs_.read(inputs, tensors, 0, *blueprint_) || inputs_.leaves.empty()) return false;
+  if (!inputs_.read(inputs, tensors, 0, blueprint_->handlings) || inputs_.leaves.empty()) return false;
   if (!outputs.is_none()) {
-    const auto fits = [](const Leaf& leaf) { return leaf.dense && leaf.writable && !leaf.handling->stored.swapped(); };
-    if (blueprint_->kept.empty() || !outputs_.read(outputs, tensors, tensors.inputs, *blueprint_)) return false;
-    if (!(outputs_.structure == inputs_.structure) || !std::all_of(outputs_.leaves.begin(), outputs_.leaves.end(), fits)) return false;
+    if (blueprint_->kept.empty() || !outputs_.read(outputs, tensors, tensors.inputs, blueprint_->handlings)) return false;
+    if (!(outputs_.structure == inputs_.structure)) return false;
   }
   common_ = inputs_.structure;
   common_.add(blueprint_->digest);
@@ -89,8 +88,7 @@ class Filling::Writer {
     Hash digest = call_.common_;
     digest.add(everyone_.data(), everyone_.size() * sizeof(int64_t));
     return std::make_shared<FilledPlan>(FilledPlan{
-        builder.finish(plan_.op, plan_.divisor, digest.a | 1), OverlapCheck(std::move(aliases_)), std::move(results_),
-        std::move(torch_outputs_), result_bytes_, builder.bytes(), builder.slices(),
+        builder.finish(plan_.op, plan_.divisor, digest.a | 1), std::move(results_), builder.bytes(), builder.slices(),
         call_.inputs_.flat, call_.blueprint_, tensors.identified});
   }
 
@@ -131,9 +129,10 @@ class Filling::Writer {
     for (int sender = 0; sender < pieces(); ++sender) length += piece(at, sender);
     const int64_t numel = cut.before * length * cut.after;
     shape_result(at, length);
+    if (!FilledResults::make_dense(shape_, handling.result.size())) return false;
     if (call_.outputs_.leaves.empty())
-      plan_new_result(handling, numel);
-    else if (!use_output(at, numel))
+      results_.add_new(handling, shape_, numel);
+    else if (!results_.add_given(handling, shape_, numel, flattens(), call_.outputs_, alias(at)))
       return false;
 
     const int slot = call_.inputs_.leaves.size() + at, axis = plan_.joins ? cut.axis : kByNumel;
@@ -154,27 +153,6 @@ class Filling::Writer {
     if (flattens()) shape_.assign(1, {length, 0});
     if (plan_.stacks) shape_.insert(shape_.begin() + axis, Axis{});
     if (plan_.axis) shape_[axis].extent = length;
-    int64_t stride = leaf.handling->result.size();
-    for (auto each = shape_.rbegin(); each != shape_.rend(); ++each) each->stride = stride, stride *= each->extent;
-  }
-
-  void plan_new_result(const Handling& handling, int64_t numel) {
-    const nb::object shape = nb::steal(PyTuple_New(shape_.size()));
-    if (!shape) throw nb::python_error();
-    for (size_t axis = 0; axis < shape_.size(); ++axis) PyTuple_SET_ITEM(shape.ptr(), axis, nb::int_(shape_[axis].extent).release().ptr());
-    results_.push_back({&handling, shape});
-    result_bytes_ += numel * handling.result.size();
-  }
-
-  bool use_output(size_t at, int64_t numel) {
-    const Leaf& out = call_.outputs_.leaves[at];
-    const Axis* axes = call_.outputs_.axes(out);
-    const auto same_extent = [](Axis a, Axis b) { return a.extent == b.extent; };
-    if (out.handling->dtype != call_.inputs_.leaves[at].handling->result_dtype) return false;
-    if (flattens() ? out.numel != numel : !std::equal(axes, axes + out.ndim, shape_.begin(), shape_.end(), same_extent)) return false;
-    if (out.handling->is_torch) torch_outputs_.push_back(call_.inputs_.leaves.size() + at);
-    aliases_.push_back(alias(at));
-    return true;
   }
 
   // In place, this rank's own slice is one stretch of memory in both tensors.
@@ -194,10 +172,7 @@ class Filling::Writer {
   const Blueprint& plan_;
   const Lengths& everyone_;
   std::vector<Axis> shape_;  // of the current tensor's result, which is dense
-  std::vector<Alias> aliases_;
-  std::vector<FilledPlan::Result> results_;
-  std::vector<size_t> torch_outputs_;
-  int64_t result_bytes_ = 0;
+  FilledResults results_;
 };
 
 std::shared_ptr<FilledPlan> Filling::fill(const Lengths& everyone, const Tensors& tensors) const {

@@ -1,22 +1,15 @@
 // Fills in a blueprint with the shapes of one call.
 #pragma once
 
-#include "outline.h"
-#include "overlap.h"
+#include "blueprint.h"
+#include "new_calls.h"
 
 namespace distcomm {
 
 struct FilledPlan {
-  struct Result {
-    const Handling* handling;
-    nb::object shape;
-  };
-
   Exchange exchange;
-  OverlapCheck check;
-  std::vector<Result> results;  // to allocate, if the call has no `out`
-  std::vector<size_t> torch_outputs;  // the slots of those in `out`
-  int64_t result_bytes, moved_bytes;
+  FilledResults results;
+  int64_t moved_bytes;
   size_t slices;
   bool flat;
   std::shared_ptr<const Blueprint> blueprint;  // it owns the handlings

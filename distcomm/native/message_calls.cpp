@@ -3,11 +3,10 @@
 namespace distcomm {
 namespace {
 
-// Negative unless it is a plain int from 0 to `most`.
+// Negative unless it is an integer from 0 to `most`.
 int up_to(int most, nb::handle number) {
-  int overflow;
-  const long value = PyLong_CheckExact(number.ptr()) ? PyLong_AsLongAndOverflow(number.ptr(), &overflow) : -1;
-  return value < 0 || value > most ? -1 : value;
+  const std::optional<int64_t> value = unless_it_raises([&] { return read_integer(number, 0); });
+  return value && *value <= most ? *value : -1;
 }
 
 nb::handle item(nb::handle pair, int at) { return nb::borrow<nb::tuple>(pair)[at]; }

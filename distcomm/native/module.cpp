@@ -10,6 +10,7 @@
 #include "entry.h"
 #include "gpu_launch.h"
 #include "instruction_set.h"
+#include "kernel_calls.h"
 #include "message_calls.h"
 #include "processor.h"
 #include "records.h"
@@ -133,7 +134,14 @@ NB_MODULE(_native, m) {
         return exchange(self, wire, tensors.addresses.data(), tensors.in_place);
       });
 
-  nb::class_<BlueprintCalls>(m, "BlueprintCalls")
+  nb::class_<NewCalls>(m, "NewCalls");
+
+  nb::class_<KernelCalls, NewCalls>(m, "KernelCalls")
+      .def("__init__", [](KernelCalls* self, nb::object handling, nb::object mark_written, int64_t host_memory) {
+        new (self) KernelCalls(read_handlings(handling), {mark_written, host_memory});
+      });
+
+  nb::class_<BlueprintCalls, NewCalls>(m, "BlueprintCalls")
       .def("__init__", [](BlueprintCalls* self, Wire& wire, nb::handle source) {
         new (self) BlueprintCalls(wire, read_blueprint_source(source));
       }, nb::keep_alive<1, 2>())
@@ -149,7 +157,7 @@ NB_MODULE(_native, m) {
       .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a);
 
   nb::class_<Shortcuts>(m, "Shortcuts")
-      .def(nb::init<Wire*, BlueprintCalls*>(), "wire"_a.none(), "blueprints"_a.none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<Wire*, NewCalls*>(), "wire"_a.none(), "new_calls"_a.none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("put", &Shortcuts::put, "signature"_a, "shortcut"_a.none())
       .def("drop", &Shortcuts::drop)
       .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none())

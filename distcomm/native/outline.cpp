@@ -4,7 +4,6 @@ namespace distcomm {
 namespace {
 
 enum Mark : uint64_t { kNone, kTensor, kList, kTuple, kDict, kInt, kText };
-constexpr int kMostAxes = 31;  // a stack adds one, and distcomm/tensors/view.py allows 32
 
 }  // namespace
 
@@ -16,7 +15,7 @@ class OutlineReader {
     outline.flat &= !depth;
     if (object.is_none()) return outline.structure.add(kNone), true;
     if (PyDict_Check(at)) return entries(object, depth);
-    if (!PyList_CheckExact(at) && !PyTuple_CheckExact(at)) return false;
+    if (!is_sequence(object)) return false;
     outline.structure.add((PyList_CheckExact(at) ? kList : kTuple) + (Py_SIZE(at) << 8));
     for (Py_ssize_t index = 0; index < Py_SIZE(at); ++index)
       if (!node(nb::borrow(PySequence_Fast_GET_ITEM(at, index)), depth + 1)) return false;
@@ -26,7 +25,7 @@ class OutlineReader {
   Outline& outline;
   const Tensors& tensors;
   size_t slot;
-  Blueprint& blueprint;
+  Handlings& handlings;
 
  private:
   bool entries(nb::handle dict, int depth) {
@@ -58,16 +57,14 @@ class OutlineReader {
       leaf.numel *= extent;
     }
     leaf.dense |= !leaf.numel;
-    auto known = blueprint.handlings.find(layout->type);
-    if (known == blueprint.handlings.end()) known = blueprint.handlings.emplace(layout->type, blueprint.handling(array)).first;
-    leaf.handling = &known->second;
+    leaf.handling = &handlings.of(array, layout->type);
     outline.structure.add(kTensor), outline.leaves.push_back(leaf);
     return true;
   }
 };
 
-bool Outline::read(nb::handle tree, const Tensors& tensors, size_t first_slot, Blueprint& blueprint) {
-  return OutlineReader{*this, tensors, first_slot, blueprint}.node(tree, 0);
+bool Outline::read(nb::handle tree, const Tensors& tensors, size_t first_slot, Handlings& handlings) {
+  return OutlineReader{*this, tensors, first_slot, handlings}.node(tree, 0);
 }
 
 }  // namespace distcomm

@@ -19,6 +19,8 @@ bool may_overlap(const Tensors& these, const Tensors& those);
 class OverlapCheck {
  public:
   explicit OverlapCheck(std::vector<Alias> aliases) : aliases_(std::move(aliases)) {}  // by output
+  void add_output(Alias alias) { aliases_.push_back(alias); }
+  size_t outputs() const { return aliases_.size(); }
 
   // Pairs of slots, the later one an output, whose spans meet other than as an alias. Sets tensors.in_place.
   std::vector<std::pair<int, int>> suspects(Tensors& tensors);

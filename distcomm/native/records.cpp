@@ -66,11 +66,10 @@ auto unless_none(const nb::object& record, Read read) {
 }
 
 Blueprint read_blueprint(nb::handle plan) {
-  const nb::object handling = plan.attr("handling");
   return {field<uint64_t>(plan, "digest"), field<bool>(plan, "cuts"), field<bool>(plan, "joins"), field<bool>(plan, "stacks"),
           field<std::optional<int>>(plan, "axis"), field<std::vector<int>>(plan, "sent"), field<std::vector<int>>(plan, "kept"),
           (Op)field<int>(plan, "op"), field<int>(plan, "divisor"), read_ways(plan.attr("ways")),
-          unless_none(plan.attr("comparison"), read_ways), [handling](nb::handle array) { return read_handling(handling(array)); }};
+          unless_none(plan.attr("comparison"), read_ways), read_handlings(plan.attr("handling"))};
 }
 
 }  // namespace
@@ -98,6 +97,10 @@ Exchange read_exchange(nb::handle route, nb::handle slots, nb::handle parts, nb:
           read_slots(slots), each(batches, [&](nb::handle batch) { return read_batch(batch, shared); }), digest, touched_bytes};
 }
 
+Handlings read_handlings(nb::object handling) {
+  return Handlings([handling](nb::handle array) { return read_handling(handling(array)); });
+}
+
 Cargo read_cargo(nb::handle parts, nb::bytes description) {
   const auto shared = std::make_shared<Parts>();
   std::vector<Window> windows;
@@ -119,7 +122,7 @@ BlueprintSource read_blueprint_source(nb::handle source) {
   const nb::object draw = source.attr("draw");
   return {field<int>(source, "rank"), field<int>(source, "size"), field<nb::dict>(source, "sizes_at"),
           [draw](nb::handle stage) { return unless_none(draw(stage), read_blueprint); }, source.attr("result_tree"),
-          source.attr("mark_written"), field<int64_t>(source, "host_memory")};
+          {source.attr("mark_written"), field<int64_t>(source, "host_memory")}};
 }
 
 }  // namespace distcomm

@@ -21,6 +21,7 @@ auto each(nb::handle records, Read read) {
 Dim read_dim(nb::handle record);
 Run read_run(nb::handle record);
 Exchange read_exchange(nb::handle route, nb::handle slots, nb::handle parts, nb::handle batches, uint64_t digest, int64_t touched_bytes);
+Handlings read_handlings(nb::object handling);
 Cargo read_cargo(nb::handle parts, nb::bytes description);
 PostLayout read_post_layout(nb::handle layout);
 BlueprintSource read_blueprint_source(nb::handle source);

@@ -82,7 +82,7 @@ nb::object Shortcuts::find(Hash signature) const {
 
 nb::object Shortcuts::attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const {
   const auto found = by_signature_.find(tensors.signature);
-  if (found == by_signature_.end()) return blueprints_ ? blueprints_->shortcut({arguments, inputs, outputs, tensors}) : nb::object();
+  if (found == by_signature_.end()) return new_calls_ ? new_calls_->shortcut({arguments, inputs, outputs, tensors}) : nb::object();
   const nb::object held = found->second;
   return held.is_none() ? nb::object() : nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs);
 }

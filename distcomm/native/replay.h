@@ -3,7 +3,7 @@
 
 #include <variant>
 
-#include "blueprint_calls.h"
+#include "new_calls.h"
 #include "rounds.h"
 #include "sum_table.h"
 #include "transfer.h"
@@ -32,7 +32,7 @@ struct Shortcut {
 
 class Shortcuts {
  public:
-  Shortcuts(Wire* wire, BlueprintCalls* blueprints) : wire_(wire), blueprints_(blueprints) {}  // null for local stages
+  Shortcuts(Wire* wire, NewCalls* new_calls) : wire_(wire), new_calls_(new_calls) {}  // either may be null
   // A signature that Python has planned gets no blueprint, even if its shortcut is None: the digests would differ.
   void put(nb::bytes signature, nb::object shortcut);
   void drop(nb::bytes signature);
@@ -46,7 +46,7 @@ class Shortcuts {
   nb::object attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const;
 
   Wire* wire_;
-  BlueprintCalls* blueprints_;
+  NewCalls* new_calls_;
   HashMap<nb::object> by_signature_;
 };
 

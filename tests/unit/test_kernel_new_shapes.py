@@ -1,0 +1,94 @@
+"""The kernels that only copy are planned in compiled code, which must take plain calls, and agree with Python."""
+
+import copy
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import model
+from support.data import values
+from support.kinds import MIXED, assert_same
+
+import distcomm as dc
+from distcomm import _native, local
+
+PLAIN_CALLS = {
+    "concat": lambda n: ([values((n, 3)), values((n, 0)), values((n, 2), seed=1)], -1),
+    "concat_by_numel": lambda n: ([values((n, 3)), values(()), values((2, n), seed=1)],),
+    "stack": lambda n: ([values((n, 3), seed=seed) for seed in range(3)], np.int64(1)),
+    "unstack": lambda n: (values((2, n, 3)), 1),
+    "split": lambda n: (values((2, n + 3)), [1, -1, 0, 2], 1),
+    "tile": lambda n: (values((n, 3)), (2, 1, n % 3)),
+    "repeat": lambda n: (values((n, 3)), n % 4, 0),
+}
+
+
+@pytest.fixture
+def no_python_plans(monkeypatch):
+    monkeypatch.setattr(local, "compose", lambda *_: pytest.fail("it was planned in Python"))
+
+
+@pytest.mark.parametrize("name", PLAIN_CALLS)
+def test_new_shapes_need_no_python_plan(host, no_python_plans, name):
+    for n in range(41, 53):
+        x, *arguments = PLAIN_CALLS[name](n)
+        expected, given = getattr(model, name)(x, *arguments), host.make(x, MIXED)
+        assert_same(getattr(dc, name)(given, *arguments), expected)
+        out = host.poisoned(expected)
+        assert getattr(dc, name)(given, *arguments, out=out) is out
+        assert_same(out, expected)
+
+
+def test_split_by_numel_needs_none_either(host, no_python_plans):
+    x = values((7, 41))
+    expected = model.split_by_numel(x, [(2, 41), (), (204,)])
+    assert_same(dc.split_by_numel(host.make(x), [(2, 41), (), 204]), expected)
+    tree = {"a": expected[0], "b": (None, *expected[1:])}
+    assert_same(dc.split_by_numel(host.make(x), out=host.poisoned(tree)), tree)
+
+
+def test_more_shapes_than_are_cached():
+    x = values((700, 2))
+    for rows in [*range(700), *range(700)]:
+        assert_same(dc.concat([x[:rows], x[1:3]]), np.concatenate([x[:rows], x[1:3]]))
+
+
+SHAPES = st.lists(st.sampled_from([2, 2, 1, 4, 0]), max_size=3).map(tuple)
+TENSORS = st.builds(values, SHAPES, st.sampled_from(["int16"] * 7 + ["float16"]))
+TWINS = st.builds(lambda x, count: [x + at for at in np.arange(count, dtype=x.dtype)], TENSORS, st.integers(1, 3))
+NUMBERS = st.integers(-3, 4) | st.sampled_from([None, True, 1.0, np.int8(1), np.array([1]), "1", 1 << 62, 1 << 64])
+ARGUMENTS = NUMBERS | st.lists(NUMBERS | SHAPES, max_size=3) | SHAPES
+OTHER_TREES = st.lists(TENSORS | st.none() | TWINS, max_size=3) | st.dictionaries(st.integers(0, 2), TENSORS)
+ARITIES = {"concat_by_numel": 0, "split_by_numel": 1, "split": 2, "repeat": 2}
+
+
+def outcome(call):
+    try:
+        return call()
+    except (ValueError, TypeError, MemoryError) as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("name", [*PLAIN_CALLS, "split_by_numel"])
+@settings(max_examples=400)
+@given(data=st.data())
+def test_any_call_ends_as_with_a_python_plan(name, data):
+    x = data.draw(TENSORS | TWINS | OTHER_TREES)
+    arguments = [data.draw(st.integers(-1, 2) | ARGUMENTS) for _ in range(ARITIES.get(name, 1))]
+    out = data.draw(st.none() | TENSORS | TWINS | OTHER_TREES)
+    stages = ((name, *arguments),)
+
+    def in_python():
+        program = local.Program(local.compose(stages, *local.read_views(tensors, x, own)))
+        binding = program.bind(tensors, own)
+        program.run(binding)
+        return program.finish(binding)
+
+    own = copy.deepcopy(out)
+    tensors = _native.Tensors(stages, x, own)
+    expected, found = outcome(in_python), outcome(lambda: getattr(dc, name)(x, *arguments, out=out))
+    if isinstance(expected, type):
+        assert found is expected
+    else:
+        assert_same(found, expected)
