@@ -1,5 +1,6 @@
 """send, recv and sendrecv: they advance apart from collectives, in order per peer and tag."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ class Messenger:
     def __init__(self, member: Member) -> None:
         self._member, self._presence, self._driver = member, member.presence, Driver(member)
         self._post, self._chunk_bytes = member.site.host.post, member.site.host.message_chunk
+        self._issuing = threading.RLock()
         self._halves: PlanCache[Half] = PlanCache()
         mpi = member.channel.mpi
         self._max_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) - FIRST_USER_TAG
@@ -43,18 +45,25 @@ class Messenger:
         member.on_retire.append(self._halves.clear)
 
     def transfer(self, name: str, tag: Any, async_op: bool, sent: _Sent | None, received: _Received | None) -> Any:
+        self._member.check_usable(name)
+        if not async_op:
+            return self._issue(name, tag, False, sent, received)
+        self._member.check_threads()
+        with self._issuing:  # the driver must get each line's transfers in the order in which they were begun
+            return self._issue(name, tag, True, sent, received)
+
+    def _issue(self, name: str, tag: Any, async_op: bool, sent: _Sent | None, received: _Received | None) -> Any:
         member = self._member
-        member.check_usable(name)
-        begun = None
-        if async_op:
-            member.check_threads()
-        if self._replay and not (async_op and received) and not (sent and self._presence.left):
-            try:
+        try:
+            if sent:
+                self._driver.read_notes_now_and_then()
+            begun = None
+            if self._replay and not (async_op and received) and not (sent and self._presence.left):
                 begun = self._replay(sent, received, tag, _HANDING_OVER if async_op else WATCH_EVERY)
-            except BaseException as error:
-                raise member.fail(name, error) from None
-            if type(begun) is not _Begun:
-                return finished_work(lambda: None) if async_op else begun
+                if type(begun) is not _Begun:
+                    return finished_work(lambda: None) if async_op else begun
+        except BaseException as error:
+            raise member.fail(name, error) from None
         work = Work(async_op and received is not None and received[1] is None)
         call = MessageCall(name, work, member.site.timeline)
         try:
@@ -82,17 +91,17 @@ class Messenger:
         except (ValueError, TypeError) as error:
             if not sent:
                 raise
-            return call.add(True, to, *self._refuse(to, tag, error))
+            return call.add(True, to, tag, *self._refuse(to, tag, error))
         if begun and begun.sending:
-            call.add(True, to, begun.sending, _loaded(begun, sends=True))
+            call.add(True, to, tag, begun.sending, _loaded(begun, sends=True))
         elif sent:
-            call.add(True, to, *self._send(sent[0], received[1] if received else None, to, tag, duplex))
+            call.add(True, to, tag, *self._send(sent[0], received[1] if received else None, to, tag, duplex))
         if begun and begun.receiving and begun.loaded:
-            call.add(False, source, begun.receiving, _loaded(begun, sends=False))
+            call.add(False, source, tag, begun.receiving, _loaded(begun, sends=False))
         elif received:
             held = hold_out(received[1])
             compiled = (begun.receiving if begun else None) or self._post.receive(source, tag, duplex)
-            call.add(False, source, compiled, self._receiving(compiled, *held, received[1], source))
+            call.add(False, source, tag, compiled, self._receiving(compiled, *held, received[1], source))
 
     def _send(self, x: Tree, out: Tree, to: int, tag: int, duplex: bool) -> tuple[_native.Transfer, Steps]:
         """Reads `x` now."""

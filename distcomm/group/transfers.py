@@ -2,8 +2,10 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
+from typing import NamedTuple
 
 from distcomm import _native
 from distcomm.errors import CollectiveTimeout, DistcommError, located
@@ -30,8 +32,8 @@ class MessageCall:
         self._result: Tree = None
         self._nbytes = 0
 
-    def add(self, sends: bool, peer: int, compiled: _native.Transfer, steps: Steps) -> None:
-        self.transfers[compiled] = Transfer(self, len(self._peers), sends, peer, compiled, steps)
+    def add(self, sends: bool, peer: int, tag: int, compiled: _native.Transfer, steps: Steps) -> None:
+        self.transfers[compiled] = Transfer(self, len(self._peers), sends, peer, tag, compiled, steps)
         self._peers.append(peer)
 
     def end(self, transfer: "Transfer", result: Tree, error: BaseException | None) -> None:
@@ -56,14 +58,18 @@ class MessageCall:
         del self._work  # an error's traceback keeps this call, and a work must be freed to warn that nobody saw it
 
 
-class Transfer:
-    __slots__ = ("call", "compiled", "number", "peer", "sends", "steps")
+class Transfer(NamedTuple):
+    call: MessageCall
+    number: int
+    sends: bool
+    peer: int
+    tag: int
+    compiled: _native.Transfer
+    steps: Steps
 
-    def __init__(
-        self, call: MessageCall, number: int, sends: bool, peer: int, compiled: _native.Transfer, steps: Steps
-    ) -> None:
-        self.call, self.number, self.sends, self.peer = call, number, sends, peer
-        self.compiled, self.steps = compiled, steps
+    @property
+    def line(self) -> tuple[bool, int, int]:
+        return self.sends, self.peer, self.tag
 
     def step(self) -> None:
         self.compiled.raise_failure()
@@ -76,20 +82,40 @@ _Transfers = dict[_native.Transfer, Transfer]
 class Driver:
     def __init__(self, member: Member) -> None:
         self._member, self._presence, self._post = member, member.presence, member.site.host.post
-        self._background: _Transfers = {}
+        self._background: _Transfers = {}  # the first of each line
+        self._behind: dict[tuple[bool, int, int], deque[Transfer]] = {}
+        self._notes_due = 0.0
         self._worker, self._serving, self._lock = Worker(), False, threading.Lock()
         member.on_retire.append(self._worker.stop)
+
+    def read_notes_now_and_then(self) -> None:
+        """A short send never waits, and so would not learn that its peer has left."""
+        if (now := time.monotonic()) > self._notes_due:
+            self._notes_due = now + WATCH_EVERY
+            self._presence.read_notes()
 
     def now(self, call: MessageCall) -> None:
         self._drive(dict(call.transfers), lambda: not call.transfers, background=False)
 
     def later(self, call: MessageCall) -> None:
         with self._lock:
-            self._background.update(call.transfers)
+            for transfer in list(call.transfers.values()):
+                if transfer.line in self._behind:
+                    self._behind[transfer.line].append(transfer)
+                else:
+                    self._behind[transfer.line], self._background[transfer.compiled] = deque(), transfer
             self._post.wake()
             if not self._serving:
                 self._worker.submit(partial(self._drive, self._background, self._rests, background=True))
                 self._serving = True
+
+    def _call_next(self, ended: Transfer) -> None:
+        with self._lock:
+            if behind := self._behind[ended.line]:
+                following = behind.popleft()
+                self._background[following.compiled] = following
+            else:
+                del self._behind[ended.line]
 
     def _rests(self) -> bool:
         with self._lock:
@@ -105,7 +131,7 @@ class Driver:
                 watch = partial(self._watch, set(self._presence.left), set(self._presence.silent))
                 watch_at = time.monotonic() + WATCH_EVERY
             for compiled in self._post.wait(list(transfers), 0 if watch else WATCH_EVERY, background):
-                if compiled.busy:  # it has stalled
+                if compiled.busy:  # it has stalled, or is stranded
                     watch_at = 0
                 else:
                     self._attend(transfers, compiled, Transfer.step)
@@ -124,6 +150,8 @@ class Driver:
             failure = self._explain(transfer, error)
         self._post.end(compiled)
         del transfers[compiled]
+        if transfers is self._background:
+            self._call_next(transfer)
         transfer.call.end(transfer, result, failure)
 
     def _watch(self, left: set[int], silent: set[int], transfer: Transfer) -> None:

@@ -24,6 +24,8 @@ inline bool is_sequence(nanobind::handle value) { return PyList_CheckExact(value
 
 inline std::optional<int64_t> read_integer(nanobind::handle argument, int64_t least) {
   const nanobind::object number = plain(argument);
+  if (!number.is(argument) && PyLong_CheckExact(number.ptr()) && !nanobind::steal(PyNumber_Index(argument.ptr())))
+    return PyErr_Clear(), std::nullopt;  // a time span, say
   int overflow = 1;
   const int64_t value = PyLong_CheckExact(number.ptr()) ? PyLong_AsLongLongAndOverflow(number.ptr(), &overflow) : 0;
   return overflow || value < least || value > kMostBytes ? std::nullopt : std::optional(value);

@@ -190,7 +190,7 @@ NB_MODULE(_native, m) {
       .def("waited", &Post::waited)
       .def("wait", [](Post& self, std::vector<Transfer*> transfers, double seconds, bool background) {
         self.wait(transfers.data(), transfers.size(), seconds, background);
-        const auto content = [](const Transfer* transfer) { return transfer->busy() && !transfer->stalled(); };
+        const auto content = [&](const Transfer* transfer) { return !self.wants_attention(*transfer); };
         transfers.erase(std::remove_if(transfers.begin(), transfers.end(), content), transfers.end());
         return transfers;
       }, nb::rv_policy::none)

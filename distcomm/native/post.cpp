@@ -4,7 +4,7 @@ namespace distcomm {
 
 Post::Post(PostLayout layout, const Wire& wire)
     : layout_(std::move(layout)), messages_(wire.messages()), crowded_(wire.crowded()), mate_of_(layout_.mates.back() + 1, -1) {
-  for (size_t mate = 0; mate < layout_.mates.size(); ++mate) mate_of_[layout_.mates[mate]] = mate, distances_.emplace_back(1);
+  for (size_t mate = 0; mate < layout_.mates.size(); ++mate) mate_of_[layout_.mates[mate]] = mate;
 }
 
 Line Post::line(int peer, int tag, int sender) const {
@@ -15,8 +15,7 @@ Line Post::line(int peer, int tag, int sender) const {
 }
 
 std::shared_ptr<Transfer> Post::send(int to, int tag, bool duplex, const std::string& description, int64_t bytes) {
-  const Line way = line(to, tag, layout_.rank);
-  return enqueue(std::make_shared<Sending>(way, duplex, distances_[way.pipes ? mate_of_[to] : 0], description, bytes), true);
+  return enqueue(std::make_shared<Sending>(line(to, tag, layout_.rank), duplex, distances_.data(), description, bytes), true);
 }
 
 std::shared_ptr<Transfer> Post::receive(int source, int tag, bool duplex) {
@@ -63,9 +62,9 @@ void Post::wait(Transfer* const* transfers, size_t count, double seconds, bool b
     bool attention = false, advanced = false;
     for (size_t at = 0; at < count; ++at) {
       Transfer& transfer = *transfers[at];
-      if (transfer.before_ && transfer.before_->turn_ != Transfer::kEnded) continue;
-      if (transfer.advance() || !transfer.since_) transfer.since_ = now, advanced = true;
-      attention |= !transfer.busy() || transfer.stalled();
+      const bool has_turn = !transfer.before_ || transfer.before_->turn_ == Transfer::kEnded;
+      if (has_turn && (transfer.advance() || !transfer.since_)) transfer.since_ = now, advanced = true;
+      attention |= wants_attention(transfer);
       latest = std::max(latest, transfer.since_);
     }
     if (attention || now >= start + seconds || (background && woken_.exchange(false))) return;
@@ -83,6 +82,9 @@ void Post::close() {
   closed_ = true;
   const auto last = std::move(last_);  // freeing tensors may run any Python code
   const auto abandoned = std::move(abandoned_);
+  // A rank that has left takes what was sent to it, to discard it, whenever it next tidies up.
+  static auto& kept_for_good = *new std::vector<std::shared_ptr<Transfer>>;
+  std::copy_if(abandoned.begin(), abandoned.end(), std::back_inserter(kept_for_good), std::mem_fn(&Transfer::lends_memory));
 }
 
 }  // namespace distcomm

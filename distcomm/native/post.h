@@ -3,7 +3,6 @@
 // A transfer is advanced by the one thread that waits for it, so none takes a lock. All else here needs the GIL.
 #pragma once
 
-#include <deque>
 #include <map>
 #include <tuple>
 
@@ -32,9 +31,10 @@ class Post {
   void end(Transfer& transfer);
   bool stranded(const Transfer& transfer) const;
   std::optional<double> waited(const Transfer& transfer) const;  // seconds since it last advanced, once its turn has come
+  bool wants_attention(const Transfer& transfer) const { return !transfer.busy() || transfer.stalled() || stranded(transfer); }
   bool idle() const { return !open_; }
 
-  // Advances these without the GIL, until one is not busy or is stalled, but not beyond `seconds`.
+  // Advances these without the GIL, until one wants attention, but not beyond `seconds`.
   // The background's wait also ends on `wake`.
   void wait(Transfer* const* transfers, size_t count, double seconds, bool background);
   void wake() { woken_ = true; }
@@ -51,7 +51,7 @@ class Post {
   const Messages& messages_;
   bool crowded_, closed_ = false;
   std::vector<int> mate_of_;  // by rank; -1 on another island
-  std::deque<CacheDistance> distances_;  // by mate
+  std::vector<CacheDistance> distances_{Pipe::kPerRank, CacheDistance(1)};
   std::map<Key, std::shared_ptr<Transfer>> last_;
   std::vector<std::shared_ptr<Transfer>> abandoned_;
   int64_t open_ = 0;

@@ -31,10 +31,20 @@ void Transfer::raise_failure() const {
   if (failure_) std::rethrow_exception(failure_);
 }
 
+bool Transfer::lends_memory() {
+  const auto done = [&](Chunk& chunk) { return line_.messages.done(chunk.parcel); };
+  try {
+    return !line_.messages.done(letter_parcel_) || !line_.messages.done(description_parcel_) ||
+           !std::all_of(chunks_.begin(), chunks_.end(), done);
+  } catch (const MpiFailure&) {
+    return true;
+  }
+}
+
 void Transfer::load(std::shared_ptr<const Cargo> cargo, Tensors tensors) {
   if (cargo->bytes > unmoved()) throw std::logic_error("a load is longer than the rest of its message");
   load_end_ = position_ + cargo->bytes;
-  cargo_ = std::move(cargo), busy_ = true;
+  cargo_ = std::move(cargo), busy_ = true, since_ = 0;
   tensors_.emplace(std::move(tensors));
 }
 
@@ -89,8 +99,8 @@ void Transfer::copy(int64_t position, int64_t bytes, char* slot, bool packs, boo
            .wanted = nullptr});
 }
 
-Sending::Sending(Line line, bool duplex, CacheDistance& distance, const std::string& description, int64_t bytes)
-    : Transfer(line, duplex), distance_(distance) {
+Sending::Sending(Line line, bool duplex, CacheDistance* distances, const std::string& description, int64_t bytes)
+    : Transfer(line, duplex), distances_(distances) {
   if (description.size() > INT32_MAX) throw std::invalid_argument("the description of x has more than 2 GiB");
   description_ = description, letter_.description_bytes = description.size(), letter_.bytes = bytes;
 }
@@ -129,14 +139,14 @@ void Sending::send_letter() {
   line_.messages.send(text_.data(), text_.size(), line_.peer, line_.tag, false, letter_parcel_);
   if (!encloses_description())
     line_.messages.send(description_.data(), description_.size(), line_.peer, line_.tag, false, description_parcel_);
-  if (pipe() && letter_.start) distance_.sample(0, pipe()->probe);
+  if (pipe() && letter_.start) distances_[letter_.pipe].sample(0, pipe()->probe);
 }
 
 bool Sending::write_piece() {
   const uint64_t at = letter_.start + position_;
   const int64_t bytes = next_piece(Pipe::kRing);
   if (!bytes || pipe()->room(at) < bytes) return false;
-  copy(position_, bytes, pipe()->data(at), true, distance_.far());
+  copy(position_, bytes, pipe()->data(at), true, distances_[letter_.pipe].far());
   pipe()->written.store(at + bytes, std::memory_order_release);
   position_ += bytes;
   return true;

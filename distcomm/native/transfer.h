@@ -49,6 +49,7 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   Tensors& tensors() { return *tensors_; }
 
   bool under_way() const { return under_way_; }  // it has begun with MPI, and has not finished
+  bool lends_memory();                           // to MPI, which may yet use it
   bool stalled() const { return stalled_; }      // until the peer's note has been read
   int64_t unmoved() const { return letter_.bytes - position_; }
   int64_t bytes() const { return letter_.bytes; }
@@ -107,13 +108,13 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   enum Turn { kOpen, kEnded, kAbandoned };
   std::atomic<Turn> turn_ = kOpen;
   std::shared_ptr<Transfer> before_;  // the one that must end first
-  double since_ = 0;                  // when it last advanced; 0 until its turn has come
+  double since_ = 0;                  // when it last advanced; 0 until its turn has come, and after a load
   bool sends_ = false;
 };
 
 class Sending final : public Transfer {
  public:
-  Sending(Line line, bool duplex, CacheDistance& distance, const std::string& description, int64_t bytes);
+  Sending(Line line, bool duplex, CacheDistance* distances, const std::string& description, int64_t bytes);
 
  private:
   bool step() override;
@@ -122,7 +123,7 @@ class Sending final : public Transfer {
   bool write_piece();
   bool send_chunks();
 
-  CacheDistance& distance_;
+  CacheDistance* distances_;  // to the readers of each pipe; its claimant's to use
   std::string text_;
 };
 

@@ -1,4 +1,6 @@
+import gc
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from support.kinds import Kind, assert_same, assert_untouched
 from support.ranks import assert_still_works
 
 import distcomm as dc
+from distcomm.group import messenger, transfers
 
 pytestmark = pytest.mark.mpi
 
@@ -247,3 +250,55 @@ def test_sends_behind_one_that_its_peer_abandoned(world):
             for work in works:
                 with pytest.raises(dc.PeerError, match="rank 1 closed"):
                     work.wait()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_rank_that_only_sends_learns_that_its_peer_has_left(world):
+    with world.split(0) as group:
+        if world.rank == 0:
+            with pytest.raises(dc.PeerError, match="rank 1 closed"):
+                for _ in range(2000):
+                    group.send(np.ones(3), 1)
+                    time.sleep(0.002)
+
+
+def test_a_send_to_a_rank_that_left_outlives_its_tensor_and_its_group(world, last, monkeypatch):
+    """That rank's note is read late, and it takes the chunks under way only when it closes its next group."""
+    monkeypatch.setattr(transfers.Driver, "read_notes_now_and_then", lambda _: None)
+    group = world.split(0)
+    if world.rank != 0:
+        group.close()
+    world.barrier()
+    if world.rank == 0:
+        with pytest.raises(dc.PeerError):
+            group.send(np.ones(10_000_000), last)
+        group.close()
+    del group
+    gc.collect()
+    world.barrier()
+    for _ in range(2):
+        world.split(0).close()
+    assert_still_works(world)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_slow_planning_does_not_lose_the_message_of_a_rank_that_has_left(world, monkeypatch):
+    planned = messenger.described_result
+    monkeypatch.setattr(messenger, "described_result", lambda *given: time.sleep(1.1) or planned(*given))
+    monkeypatch.setattr(transfers, "WATCH_EVERY", -1)
+    with world.split(0) as group:
+        if world.rank == 1:
+            group.send(np.arange(3), 0)
+            group.close()
+        world.barrier()
+        if world.rank == 0:
+            assert_same(group.recv(1), np.arange(3))
+
+
+def test_threads_that_send_with_one_tag(world):
+    after, before = neighbours(world)
+    with ThreadPoolExecutor(4) as pool:
+        works = list(pool.map(lambda at: world.send(np.full(300_000, at), after, async_op=True), range(40)))
+    received = [world.recv(before) for _ in works]
+    assert_same(sorted(received, key=lambda x: x[0]), [np.full(300_000, at) for at in range(40)])
+    assert [work.wait() for work in works] == [None] * 40

@@ -57,7 +57,9 @@ def test_more_shapes_than_are_cached():
 SHAPES = st.lists(st.sampled_from([2, 2, 1, 4, 0]), max_size=3).map(tuple)
 TENSORS = st.builds(values, SHAPES, st.sampled_from(["int16"] * 7 + ["float16"]))
 TWINS = st.builds(lambda x, count: [x + at for at in np.arange(count, dtype=x.dtype)], TENSORS, st.integers(1, 3))
-NUMBERS = st.integers(-3, 4) | st.sampled_from([None, True, 1.0, np.int8(1), np.array([1]), "1", 1 << 62, 1 << 64])
+NUMBERS = st.integers(-3, 4) | st.sampled_from(
+    [None, True, 1.0, np.int8(1), np.array([1]), np.timedelta64(1), "1", 1 << 62, 1 << 64]
+)
 ARGUMENTS = NUMBERS | st.lists(NUMBERS | SHAPES, max_size=3) | SHAPES
 OTHER_TREES = st.lists(TENSORS | st.none() | TWINS, max_size=3) | st.dictionaries(st.integers(0, 2), TENSORS)
 ARITIES = {"concat_by_numel": 0, "split_by_numel": 1, "split": 2, "repeat": 2}
@@ -92,3 +94,9 @@ def test_any_call_ends_as_with_a_python_plan(name, data):
         assert found is expected
     else:
         assert_same(found, expected)
+
+
+@pytest.mark.parametrize("axis", [np.timedelta64(1), np.array(1, object), np.float32(1), np.True_])
+def test_an_axis_that_only_converts_to_an_integer(axis):
+    with pytest.raises(TypeError, match="axis must be an integer"):
+        dc.stack([values((2, 3))], axis)
