@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from distcomm.bench import peers
 from distcomm.bench.case import Array, Call, Case, Contender
 from distcomm.bench.job import Job
 from distcomm.bench.pattern import Pattern, poison
@@ -19,10 +20,14 @@ CALLS = (
     "sendrecv",
     "async all_gather",
 )
+REWRITTEN = ("in place all_gather", "sendrecv")
 
 
-def other_call(job: Job, name: str, length: int) -> Case:
-    """`length` is that of the whole tensor, of which a gather's inputs and a scatter's results are shards."""
+def other_call(job: Job, name: str, length: int, rewritten: bool = False) -> Case:
+    """`length` is that of the whole tensor, of which a gather's inputs and a scatter's results are shards.
+
+    An input that is `rewritten` before each call is in its own rank's cache, and in no other, as in a real program.
+    """
     world, comm, rank, size = job.world, job.comm, job.rank, job.size
     inputs = np.stack([Pattern.of_rank(each, size, "float32").new((size, length // size)) for each in range(size)])
     x, shard, after, before = inputs[rank].flatten(), inputs[rank, 0].copy(), (rank + 1) % size, (rank - 1) % size
@@ -76,10 +81,15 @@ def other_call(job: Job, name: str, length: int) -> Case:
         ),
     }
     ours, peer = calls[name]
+    floor = job.device.plain_copy(x.nbytes)
+    if rewritten:
+        floor = peers.copies([x], [x.copy()]) if own is None else peers.copies([own], [shard])
+        ours, peer = peers.in_turn([floor, ours]), peers.in_turn([floor, peer])
     return Case(
         [Contender("distcomm", ours, reset=reset), Contender("mpi4py", peer, reset=reset)],
         outputs,
         lambda found: all(map(np.array_equal, found, expected)),
         x.nbytes,
-        floor=job.device.plain_copy(x.nbytes),
+        floor=floor,
+        net_of_floor=rewritten,
     )

@@ -149,6 +149,8 @@ def _others() -> Iterator[Entry]:
     for size, length in (("128KiB", 1 << 15), ("1MiB", 1 << 18), ("16MiB", 1 << 22)):
         for name in other_calls.CALLS:
             yield _entry(f"{size} {name}", other_calls.other_call, name, length)
+        for name in other_calls.REWRITTEN:
+            yield _entry(f"{size} rewritten {name}", other_calls.other_call, name, length, True)
 
 
 def _scaling() -> Iterator[Entry]:

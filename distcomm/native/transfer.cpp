@@ -13,8 +13,9 @@ namespace {
 
 // Of a pipe, after which its reader is told. Short ones let the two work side by side; in a duplex both are busy anyway.
 constexpr int64_t kPiece = 64 << 10, kDuplexPiece = 256 << 10;
-// MPI has the kernel copy one dense tensor once. Beyond this, that beats two copies by ranks that are both busy.
-constexpr int64_t kMostPipedInDuplex = 2 << 20;
+// MPI has the kernel copy one dense tensor once. That is slow from the sender's cache, but from main memory it matches
+// two copies by ranks that are both busy.
+constexpr int64_t kMostPipedInDuplex = 32 << 20;
 
 }  // namespace
 

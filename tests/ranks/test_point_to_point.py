@@ -181,6 +181,13 @@ def test_repeated_messages_of_every_length(world, layout):
             work.wait()
 
 
+def test_a_sendrecv_too_long_for_a_pipe(world):
+    after, before = neighbours(world)
+    own, expected = (np.arange(rank, 9_000_001 + rank, dtype=np.int32) for rank in (world.rank, before))
+    assert_same(world.sendrecv(own, after, before), expected)
+    assert_same(world.sendrecv(own, after, before, out=np.empty_like(own)[::-1]), expected)
+
+
 def test_no_cut_splits_an_element_of_a_mixed_tree(world, kind):
     def tree(rank, length):
         dtypes = ("uint8", "complex128", "float16", "float64", "int8")
