@@ -11,9 +11,9 @@
 
 namespace distcomm {
 
-void CacheDistance::sample([[maybe_unused]] int mate, [[maybe_unused]] const std::atomic<uint64_t>& line) {
+int vote_on_distance(int votes, [[maybe_unused]] const std::atomic<uint64_t>& line) {
 #ifdef __x86_64__
-  if (!is_amd()) return;
+  if (!is_amd()) return votes;
   constexpr std::chrono::nanoseconds kFar(65);  // a shared cache takes about 20; another chiplet's, or memory, over 100
   auto now = std::chrono::steady_clock::now;
   now();  // the first reading after a chunk's work may take longer than the fetch
@@ -22,14 +22,12 @@ void CacheDistance::sample([[maybe_unused]] int mate, [[maybe_unused]] const std
   line.load(std::memory_order_relaxed);
   const auto end = now();
   const auto taken = end - start - (now() - end);  // less the clock's own time
-  int& votes = votes_[mate];
-  far_mates_ -= votes > 0;
   votes = std::clamp(votes + (taken > kFar ? 1 : -1), -3, 4);
 #ifdef __SANITIZE_ADDRESS__
   votes = line % 5 == 0;  // so that both ways are checked, wherever the ranks run
 #endif
-  far_mates_ += votes > 0;
 #endif
+  return votes;
 }
 
 }  // namespace distcomm

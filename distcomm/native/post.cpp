@@ -15,7 +15,7 @@ Line Post::line(int peer, int tag, int sender) const {
 }
 
 std::shared_ptr<Transfer> Post::send(int to, int tag, bool duplex, const std::string& description, int64_t bytes) {
-  return enqueue(std::make_shared<Sending>(line(to, tag, layout_.rank), duplex, distances_.data(), description, bytes), true);
+  return enqueue(std::make_shared<Sending>(line(to, tag, layout_.rank), duplex, description, bytes), true);
 }
 
 std::shared_ptr<Transfer> Post::receive(int source, int tag, bool duplex) {

@@ -51,7 +51,6 @@ class Post {
   const Messages& messages_;
   bool crowded_, closed_ = false;
   std::vector<int> mate_of_;  // by rank; -1 on another island
-  std::vector<CacheDistance> distances_{Pipe::kPerRank, CacheDistance(1)};
   std::map<Key, std::shared_ptr<Transfer>> last_;
   std::vector<std::shared_ptr<Transfer>> abandoned_;
   int64_t open_ = 0;

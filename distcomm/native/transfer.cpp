@@ -100,8 +100,7 @@ void Transfer::copy(int64_t position, int64_t bytes, char* slot, bool packs, boo
            .wanted = nullptr});
 }
 
-Sending::Sending(Line line, bool duplex, CacheDistance* distances, const std::string& description, int64_t bytes)
-    : Transfer(line, duplex), distances_(distances) {
+Sending::Sending(Line line, bool duplex, const std::string& description, int64_t bytes) : Transfer(line, duplex) {
   if (description.size() > INT32_MAX) throw std::invalid_argument("the description of x has more than 2 GiB");
   description_ = description, letter_.description_bytes = description.size(), letter_.bytes = bytes;
 }
@@ -140,15 +139,14 @@ void Sending::send_letter() {
   line_.messages.send(text_.data(), text_.size(), line_.peer, line_.tag, false, letter_parcel_);
   if (!encloses_description())
     line_.messages.send(description_.data(), description_.size(), line_.peer, line_.tag, false, description_parcel_);
-  if (pipe() && letter_.start) distances_[letter_.pipe].sample(0, pipe()->probe);
 }
 
 bool Sending::write_piece() {
   const uint64_t at = letter_.start + position_;
   const int64_t bytes = next_piece(Pipe::kRing);
   if (!bytes || pipe()->room(at) < bytes) return false;
-  copy(position_, bytes, pipe()->data(at), true, distances_[letter_.pipe].far());
-  pipe()->written.store(at + bytes, std::memory_order_release);
+  copy(position_, bytes, pipe()->data(at), true, pipe()->reader_is_far());
+  pipe()->publish(at + bytes);
   position_ += bytes;
   return true;
 }
@@ -202,12 +200,11 @@ bool Receiving::receive_letter() {
 
 bool Receiving::read_piece() {
   const uint64_t at = letter_.start + position_;
-  const int64_t bytes = next_piece(pipe()->unread(at));
+  const int64_t bytes = next_piece(pipe()->unread(at, seen_));
   if (!bytes) return false;
   copy(position_, bytes, pipe()->data(at), false, outgrows_cache());
   position_ += bytes;
-  if (!unmoved()) pipe()->probe.store(at, std::memory_order_relaxed);
-  pipe()->read.store(at + bytes, std::memory_order_release);
+  pipe()->release(at + bytes);
   return true;
 }
 

@@ -8,7 +8,6 @@
 #include <list>
 #include <string>
 
-#include "cache_distance.h"
 #include "messages.h"
 #include "pipe.h"
 #include "stream.h"
@@ -114,7 +113,7 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
 
 class Sending final : public Transfer {
  public:
-  Sending(Line line, bool duplex, CacheDistance* distances, const std::string& description, int64_t bytes);
+  Sending(Line line, bool duplex, const std::string& description, int64_t bytes);
 
  private:
   bool step() override;
@@ -123,7 +122,6 @@ class Sending final : public Transfer {
   bool write_piece();
   bool send_chunks();
 
-  CacheDistance* distances_;  // to the readers of each pipe; its claimant's to use
   std::string text_;
 };
 
@@ -139,6 +137,7 @@ class Receiving final : public Transfer {
 
   std::unique_ptr<char[]> text_;
   bool opened_ = false;
+  uint64_t seen_ = 0;  // as in Pipe
 };
 
 }  // namespace distcomm
