@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from distcomm.bench import peers
-from distcomm.bench.case import Array, Call, Case, Contender
+from distcomm.bench.case import Array, Call, Case, Contender, Skip
 from distcomm.bench.job import Job
 from distcomm.bench.pattern import Pattern, poison
 
@@ -29,6 +29,8 @@ def other_call(job: Job, name: str, length: int, rewritten: bool = False) -> Cas
     An input that is `rewritten` before each call is in its own rank's cache, and in no other, as in a real program.
     """
     world, comm, rank, size = job.world, job.comm, job.rank, job.size
+    if name == "send" and size == 1:
+        raise Skip("needs two ranks")
     inputs = np.stack([Pattern.of_rank(each, size, "float32").new((size, length // size)) for each in range(size)])
     x, shard, after, before = inputs[rank].flatten(), inputs[rank, 0].copy(), (rank + 1) % size, (rank - 1) % size
     results: dict[str, Array | None] = {

@@ -117,3 +117,9 @@ def test_bad_arguments_are_refused_before_anything_runs(tmp_path, words, message
     done = distcomm("bench", *words, folder=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_one_rank_skips_the_case_that_needs_a_receiver():
+    cases = cases_of(distcomm("bench", "others", "-n", 1, "-k", "128KiB", "--quick", "--no-torch", "--json"))
+    assert [name for name, case in cases.items() if case["skipped"]] == ["others/128KiB send"]
+    assert not any(case["problems"] for case in cases.values())
