@@ -124,8 +124,7 @@ class Exchange::Pass {
 
   // The chunk's address in the caller's tensor, if it lies there in one piece.
   char* whole(const std::optional<Stream>& stream, Chunk chunk, int form) const {
-    Stream::Cursor at = cursor(stream, chunk, form);
-    return at.available() >= chunk.count * chunk.batch->elements[form].size() ? at.dense() : nullptr;
+    return cursor(stream, chunk, form).dense(chunk.count * chunk.batch->elements[form].size());
   }
 
   // The same, if MPI may use it there.

@@ -41,7 +41,7 @@ class FilledResults {
   // Gives `shape` dense strides, and then its number of elements; or nothing if that is too many.
   static std::optional<int64_t> make_dense(std::vector<Axis>& shape, int64_t size);
 
-  // The next result is one or the other. `given` is false if that leaf of `out` does not fit it.
+  // The next result is one or the other. `add_given` is false if that leaf of `out` does not fit it.
   void add_new(const Handling& handling, const std::vector<Axis>& shape, int64_t numel);
   bool add_given(const Handling& handling, const std::vector<Axis>& shape, int64_t numel, bool any_shape, const Outline& out,
                  Alias alias);

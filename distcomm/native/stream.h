@@ -67,6 +67,7 @@ class Stream {
       char* base = segment_->part ? nullptr : addresses_[segment_->slot];
       return base ? base + segment_->offset + (position_ - segment_->position) : nullptr;
     }
+    char* dense(int64_t bytes) const { return available() >= bytes ? dense() : nullptr; }  // the same for so many
     void transfer(char* buffer, int64_t bytes, bool streaming) const;  // packs or unpacks when dense() is null
     void advance(int64_t bytes) {
       position_ += bytes;

@@ -16,6 +16,7 @@ constexpr int64_t kPiece = 64 << 10, kDuplexPiece = 256 << 10;
 // MPI has the kernel copy one dense tensor once. That is slow from the sender's cache, but from main memory it matches
 // two copies by ranks that are both busy.
 constexpr int64_t kMostPipedInDuplex = 32 << 20;
+constexpr int kUnwatchedChunks = 2;  // that go before a sender looks for its peer's notes
 
 }  // namespace
 
@@ -55,15 +56,10 @@ int64_t Transfer::next_piece(int64_t available) const {
   return std::min({available, duplex_ ? kDuplexPiece : kPiece, left_of_load(), Pipe::until_wrap(letter_.start + position_)});
 }
 
-char* Transfer::dense(int64_t bytes) const {
-  const Stream::Cursor at = cursor(position_);
-  return at.available() >= bytes ? at.dense() : nullptr;
-}
-
 Transfer::Chunk* Transfer::next_chunk() {
   const int bytes = std::min<int64_t>(line_.chunk_bytes, left_of_load());
   if (!bytes || chunks_.size() == kInFlight) return nullptr;
-  char* data = dense(bytes);
+  char* data = cursor(position_).dense(bytes);
   const bool buffered = !data;
   if (buffered) {
     if (std::count_if(chunks_.begin(), chunks_.end(), std::mem_fn(&Chunk::buffered)) == kBuffers) return nullptr;
@@ -127,7 +123,8 @@ int64_t Sending::worth_enclosing() const {
 
 void Sending::send_letter() {
   const int64_t enclosed = letter_.enclosed_bytes = worth_enclosing();
-  const bool piped = line_.pipes && enclosed < unmoved() && !(duplex_ && unmoved() > kMostPipedInDuplex && dense(unmoved()));
+  const bool left_to_mpi = duplex_ && unmoved() > kMostPipedInDuplex && cursor(0).dense(unmoved());
+  const bool piped = line_.pipes && enclosed < unmoved() && !left_to_mpi;
   for (int number = 0; piped && !pipe() && number < Pipe::kPerRank; ++number)
     if (Pipe::at(line_.pipes, number).claim(letter_.bytes, letter_.start)) letter_.pipe = number;
   text_.assign((const char*)&letter_, sizeof letter_);
@@ -154,7 +151,7 @@ bool Sending::write_piece() {
 bool Sending::send_chunks() {
   const int64_t number = position_ / line_.chunk_bytes;
   // A rank that has left discards what it gets, so a long message would seem to arrive.
-  stalled_ = number >= kBuffers && left_of_load() && line_.messages.pending(line_.peer, line_.note_tag);
+  stalled_ = number >= kUnwatchedChunks && left_of_load() && line_.messages.pending(line_.peer, line_.note_tag);
   if (Chunk* chunk = stalled_ ? nullptr : next_chunk()) {
     if (chunk->buffered) copy(chunk->position, chunk->bytes, chunk->data, true, false);
     line_.messages.send(chunk->data, chunk->bytes, line_.peer, line_.tag, number % 2 && unmoved(), chunk->parcel);

@@ -78,9 +78,9 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   virtual bool step() = 0;
   Pipe* pipe() const { return letter_.pipe < 0 ? nullptr : &Pipe::at(line_.pipes, letter_.pipe); }
   int64_t left_of_load() const { return load_end_ - position_; }
+  Stream::Cursor cursor(int64_t position) const { return {cargo_->stream, position - load_end_ + cargo_->bytes, tensors_->addresses.data()}; }
   int64_t next_piece(int64_t available) const;
-  char* dense(int64_t bytes) const;  // the place of the next bytes, if they lie in one piece
-  Chunk* next_chunk();               // null unless another may be posted
+  Chunk* next_chunk();  // null unless another may be posted
   void copy(int64_t position, int64_t bytes, char* slot, bool packs, bool streaming);
   bool outgrows_cache() const;
 
@@ -96,7 +96,6 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
 
  private:
   friend class Post;
-  Stream::Cursor cursor(int64_t position) const { return {cargo_->stream, position - load_end_ + cargo_->bytes, tensors_->addresses.data()}; }
 
   std::optional<Tensors> tensors_;
   int64_t load_end_ = 0;
