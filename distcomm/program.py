@@ -83,7 +83,7 @@ class Program:
     def _on_gpu_alone(self, bound: cuda.Addresses | None) -> GpuJob | None:
         """The one function that does all the work on the GPU, if there is such."""
         table = self._after[0].gpu if len(self._after) == 1 and not self._after[0].host else None
-        if table and len(self._views) <= _native.FEW_ADDRESSES:
+        if table and len(self._views) <= _native.FEW_ADDRESSES and not (bound and table.written):
             return partial(table.repeat, self.placement.stream)
         return partial(self._gpu_job, table.run, bound) if table else None
 
@@ -166,7 +166,7 @@ class Program:
                     binding.addresses.many.pin(current_stream())
                 for each in (*self._before, *self._after, binding.safeguards):
                     if each and each.gpu:
-                        each.gpu.pin(current_stream())
+                        each.gpu.pin(binding.addresses, current_stream())
 
     def exchange(self, binding: Binding) -> bool:
         return True

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from importlib.resources import files
@@ -11,7 +12,7 @@ import numpy as np
 
 from distcomm import _native
 from distcomm.dtypes import element_number, element_size
-from distcomm.engines.cuda_rows import Rows
+from distcomm.engines.cuda_rows import RIDING, Rows
 from distcomm.engines.cuda_sums import lay_out
 from distcomm.engines.streams import cupy_stream
 from distcomm.plan.runs import Run, Sum
@@ -20,6 +21,7 @@ from distcomm.tensors.libraries import load_cupy
 ABSOLUTE = -1  # a slot whose offsets are addresses
 _THREADS = _native.GPU_THREADS
 _MAX_STREAMS = 16
+_EACH_THREADS_STREAM = 2  # a handle that means another stream on every thread
 _NO_CONTEXT = 201  # the driver's status
 
 
@@ -47,19 +49,20 @@ class Resident:
     So each stream gets a copy of its own, unless they are pinned, for a bound step or a CUDA graph.
     """
 
-    def __init__(self, words: Any) -> None:
-        self._words = np.frombuffer(words, np.int64)
-        self.copies: dict[int | None, Any] = {}
+    def __init__(self, words: Any, written: bool = False) -> None:
+        self._words, self._written = np.frombuffer(words, np.int64), written
+        self.copies: dict[object, Any] = {}
         self.pinned: Any = None
 
     def on(self, stream: int) -> Any:
         """CuPy's pointer to them, which must be held until the launch."""
-        copy = self.pinned or self.copies.get(stream)
+        key = (stream, threading.get_ident()) if self._written and stream == _EACH_THREADS_STREAM else stream
+        copy = self.pinned or self.copies.get(key)
         if copy is None:
             if len(self.copies) >= _MAX_STREAMS:
                 self.copies = {}
             with cupy_stream(stream):
-                copy = self.copies[stream] = load_cupy().asarray(self._words).data
+                copy = self.copies[key] = load_cupy().asarray(self._words).data
         return copy
 
     def pin(self, stream: int) -> None:
@@ -71,37 +74,49 @@ class Resident:
 class Addresses:
     """Where a call's tensors lie. A few travel with each launch; many must be resident."""
 
-    __slots__ = ("many", "packed")
+    __slots__ = ("many", "packed", "tables")
 
     def __init__(self, packed: bytes) -> None:
         self.packed = packed
         self.many = Resident(packed) if len(packed) > 8 * _native.FEW_ADDRESSES else None
+        self.tables: dict[Table, Resident] = {}  # a bound step's own copies of those that launches write
 
 
 class Table:
-    """It belongs to the GPU that is current when it first runs or is pinned."""
+    """It belongs to the GPU that is current when it first runs or is pinned.
 
-    def __init__(self, name: str, variant: int, words: Any, blocks: int) -> None:
-        self._rows, self._source, self._blocks = Resident(words), (name, variant), blocks
+    If its words are `riding`, they travel with each launch. If launches write them, no two streams may share them.
+    """
+
+    def __init__(self, name: str, variant: int, words: Any, blocks: int, riding: bool = False, written: bool = False):
+        self._source, self._blocks, self._words, self.written = (name, variant), blocks, words, written
+        self._rows = None if riding else Resident(words, written)
 
     @cached_property
     def _launch(self) -> Callable[[int, int, int, bytes], int]:
-        return _native.GpuKernel(_launcher(), _kernel(*self._source).kernel.ptr, self._blocks).launch
+        riders = b"" if self._rows else self._words.tobytes()
+        return _native.GpuKernel(_launcher(), _kernel(*self._source).kernel.ptr, self._blocks, riders).launch
 
-    def pin(self, stream: int) -> None:
-        self._rows.pin(stream)
+    def pin(self, addresses: Addresses, stream: int) -> None:
+        if rows := addresses.tables.setdefault(self, Resident(self._words)) if self.written else self._rows:
+            rows.pin(stream)
         self._launch  # noqa: B018 - compiles
 
     def repeat(self, current: Callable[[], int | None], packed: bytes) -> bool:
         """The quickest launch, for few addresses, on a stream that has had one before. False if `run` must do it."""
-        stream = current()
-        rows = self._rows.pinned or self._rows.copies.get(stream)
-        return stream is not None and rows is not None and not self._launch(stream, rows.ptr, 0, packed)
+        stream, resident = current(), self._rows
+        if stream is None:
+            return False
+        if resident is None:
+            return not self._launch(stream, 0, 0, packed)
+        rows = resident.pinned or resident.copies.get(stream)
+        return rows is not None and not self._launch(stream, rows.ptr, 0, packed)
 
     def run(self, addresses: Addresses, stream: int) -> bool:
         """Always true, as an exchange that all ranks agree on is."""
-        rows, many = self._rows.on(stream), addresses.many and addresses.many.on(stream)
-        arguments = stream, rows.ptr, many.ptr if many else 0, addresses.packed
+        resident = addresses.tables.get(self, self._rows)
+        rows, many = resident and resident.on(stream), addresses.many and addresses.many.on(stream)
+        arguments = stream, rows.ptr if rows else 0, many.ptr if many else 0, addresses.packed
         status = self._launch(*arguments)
         if status == _NO_CONTEXT:  # a new thread has a current device, but no context until it chooses one
             runtime = load_cupy().cuda.runtime
@@ -114,12 +129,14 @@ class Table:
 
 def copy_table(runs: Sequence[Run]) -> Table:
     rows = Rows(runs)
+    if lone := rows.lone_row():
+        return Table("copy", rows.variant | RIDING, np.array(lone, np.int64), rows.blocks, riding=True)
     return Table("copy", rows.variant, rows.table(), rows.blocks)
 
 
 def sum_table(total: Sum) -> Table:
-    variant, words, blocks = lay_out(total)
-    return Table("sum", variant, np.array(words, np.int64), blocks)
+    variant, words, blocks, scratch = lay_out(total)
+    return Table("sum", variant, np.concatenate([words, np.zeros(scratch, np.int64)]), blocks, written=scratch > 0)
 
 
 def fold_table(

@@ -12,6 +12,7 @@ from distcomm.engines.cuda_walks import VECTOR, flat_dims, grain_of, is_walk, wa
 from distcomm.plan.runs import DST, SRC, Dim, Run, in_order, merge
 
 _DENSE, _STRIDED, _PIECES, _CAST, _WEAVE, _UNWEAVE = range(6)
+RIDING = 1 << 48  # a bit of the variant
 _BLOCK_BYTES = 16 << 10
 _ENOUGH_BLOCKS = 640  # which a large GPU runs at once; a smaller table gets shorter blocks
 _THREADS = _native.GPU_THREADS
@@ -20,7 +21,7 @@ _CAST_BLOCK = 4096  # elements
 _MAX_FAN, _MIN_FANNED_STRIDE = 128, 512
 _LEAST_FANNED_WALK = 8 << 20  # bytes; a shorter one has too few blocks to spread evenly over a large GPU
 _PADDING = 32  # words that a block fetches from the start of its row
-_MAX_STRANDS = 64
+_MAX_STRANDS, _MARKED_ROWS = 64, 1024
 _WORDS = (1, 2, 4, 8)
 
 
@@ -89,6 +90,12 @@ class Rows:
         entries = np.repeat(self._starts, counts) + self.blocks + (numbers << 32)
         return np.concatenate([entries[order], *self._words, [0] * _PADDING], dtype=np.int64)
 
+    def lone_row(self) -> tuple[int, ...] | None:
+        """The only row, if a launch can carry it in place of later addresses. That spares each block two loads."""
+        row, *others = self._words or [()]
+        fits = row and not others and len(row) <= _native.RIDING_WORDS and row[0] in (_DENSE, _STRIDED)
+        return row if fits and max(row[1], row[3]) < _native.FEW_ADDRESSES - _native.RIDING_WORDS else None
+
     def _block_bytes(self, unit: int, fan: int = 1) -> int:
         """What a block reads: as many of `unit` for each of its threads."""
         turn = _THREADS * unit
@@ -141,17 +148,15 @@ class Rows:
 
     def _add_pieces(self, run: Run, row: int, dims: list[Dim]) -> None:
         assert run.pieces is not None
-        ends = np.cumsum(run.pieces[:, 0])
+        offsets, shifts, side = run.pieces
         row_bytes, grain = row * prod(dim[0] for dim in dims[1:]), grain_of(dims, row)
-        total = int(ends[-1]) * row_bytes
-        block = min(self._block_bytes(grain), 4 * _THREADS * grain)  # what its threads search for at once
+        total = dims[0][0] * row_bytes
+        block = min(self._block_bytes(grain), _MARKED_ROWS * grain)
         blocks = -(-total // block)
-        firsts = np.searchsorted(ends[:-1], np.arange(blocks + 1) * block // row_bytes, "right")
-        pieces = run.pieces.copy()
-        pieces[0, 0], pieces[1:, 0] = 0, ends[:-1]
-        self._add(_PIECES, run, blocks, total, block, grain, row_bytes, row, len(pieces), *flat_dims(dims))
-        self._words += [pieces.reshape(-1), firsts]
-        self._length += pieces.size + firsts.size
+        firsts = offsets[1:-1].searchsorted(np.arange(0, (blocks + 1) * block, block) // row_bytes, "right")
+        self._add(_PIECES, run, blocks, total, block, grain, row_bytes, row, len(shifts), side == SRC, *flat_dims(dims))
+        self._words += [offsets, shifts, firsts]
+        self._length += offsets.size + shifts.size + firsts.size
 
     def _add_transpose(self, run: Run, size: int, dims: list[Dim]) -> bool:
         *outer, across = dims

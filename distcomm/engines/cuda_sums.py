@@ -1,16 +1,16 @@
 """Lays a sum out as kernels/sum.cu reads it, choosing how threads share the work."""
 
-from itertools import product
+from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
 from distcomm import _native
-from distcomm.dtypes import element_number
+from distcomm.dtypes import element_number, element_size
 from distcomm.engines.cuda_walks import flat_dims, grain_of, is_walk, walk
 from distcomm.plan.runs import SRC, Sum, merge
 
 _THREADS = _native.GPU_THREADS
-_IN_TEAMS, _TEAM_LOADS, _ALONE_ELEMENTS = 256, 16, 8  # as in kernels/sum.cu
+_IN_TEAMS, _SHORT_CHAINS, _TEAM_LOADS, _ALONE_ELEMENTS, _FETCHED_WORDS = 256, 512, 16, 8, 64  # as in kernels/sum.cu
 _ENOUGH_BLOCKS, _ENOUGH_THREADS = 512, 1 << 17  # to keep a large GPU's memory busy
 _SECTOR = 32  # bytes that memory gives at once
 
@@ -19,23 +19,61 @@ class Layout(NamedTuple):
     variant: int
     words: list[int]
     blocks: int
+    scratch: int = 0  # words after those, which must start as zeros
 
 
 def lay_out(total: Sum) -> Layout:
-    run, lines, line, _, subtotals = total
-    count, copies = (prod(dim[0] for dim in dims) for dims in (run.dims, lines + line))
+    run, line = total.run, total.line
+    count, copies = (prod(dim[0] for dim in dims) for dims in (run.dims, line))
     head, number = [run.src, run.src_offset, run.dst, run.dst_offset, count], element_number(run.src_element)
-    if subtotals == 1 and copies and (copies <= _TEAM_LOADS or count >= _ENOUGH_THREADS) and is_walk(run.dims):
-        width = _THREADS * min(_ALONE_ELEMENTS, -(-count // (_ENOUGH_BLOCKS * _THREADS)))
-        distances = map(sum, product(*([at * src for at in range(extent)] for extent, src, _ in lines + line)))
-        fields = [width, grain_of(run.dims + lines + line), copies, *walk(run.dims), *distances]
-        return Layout(number, head + fields, -(-count // width))
-    if subtotals == 1:  # then lines mean nothing, and a team can load across them
-        lines, line = (), merge(lines + line)
-    members = prod(dim[0] for dim in line) // (subtotals * _TEAM_LOADS) or 1  # more would have little to load
+    plenty = copies <= _TEAM_LOADS or count >= _ENOUGH_THREADS
+    if not (total.subtotals == 1 and copies and plenty and is_walk(run.dims)):
+        return _in_teams(total, count, head, number)
+    width = _THREADS * min(_ALONE_ELEMENTS, -(-count // (_ENOUGH_BLOCKS * _THREADS)))
+    distances = map(sum, product(*([at * src for at in range(extent)] for extent, src, _ in line)))
+    fields = [width, grain_of(run.dims + line), copies, *walk(run.dims), *distances]
+    return Layout(number, head + fields, -(-count // width))
+
+
+def _in_teams(total: Sum, count: int, head: list[int], number: int) -> Layout:
+    run, subtotals, parts, copies = total.run, total.subtotals, total.parts, total.lines + total.line
+    lines, length = (prod(dim[0] for dim in dims) for dims in (total.lines, total.line))
+    (turns, left), stride = divmod(length, subtotals), total.line[-1][SRC]
+    terms = -(-lines * turns // parts)  # in a chain
+    members = -(-terms // _TEAM_LOADS) or 1  # more would have little to load
     neighbours = _SECTOR // run.size(SRC) if subtotals == 1 else 1
-    width = min(
-        count, _THREADS // subtotals, max(neighbours, _THREADS // (subtotals * members), count // _ENOUGH_BLOCKS)
-    )
-    fields = [width, subtotals, *flat_dims(run.dims), *flat_dims(lines), *flat_dims(line)]
-    return Layout(number + _IN_TEAMS, head + fields, min(-(-count // width), 1 << 20))
+    wanted = max(neighbours, _THREADS // (subtotals * members), count * parts // _ENOUGH_BLOCKS)
+    width = min(count, _THREADS // subtotals, 1 << wanted.bit_length() - 1)
+    walks = (subtotals == 1 or len(total.line) == 1) and is_walk(copies) and is_walk(run.dims)
+    dealt = merge((*total.lines, *total.line[:-1], (total.line[-1][0] // subtotals, stride * subtotals, 0)))
+    lists = [flat_dims(run.dims), flat_dims(copies)]
+    lists += [walk(dims) if walks else [] for dims in (run.dims, dealt, total.lines)]
+    fields = [width, subtotals, left, turns, parts, stride, grain_of(run.dims + copies) if walks else 0]
+    words = _with_lists(head + fields, [*lists, _part_list(lines, turns, parts), []])
+    short = terms <= _THREADS // (width * subtotals) * _TEAM_LOADS // 2
+    variant, groups = number + _IN_TEAMS + short * _SHORT_CHAINS, -(-count // width)
+    if parts == 1:
+        return Layout(variant, words + [0] * _FETCHED_WORDS, min(groups, 2 * _ENOUGH_BLOCKS))
+    scratch = (parts * count + 3) * element_size(total.partial) + 4 * groups
+    return Layout(variant, words, groups * parts, scratch // 8 + _FETCHED_WORDS)
+
+
+def _part_list(lines: int, turns: int, parts: int) -> list[int]:
+    across = min(parts, lines)
+    along, words = parts // across, []
+    for first, end in pairwise(band * lines // across for band in range(across + 1)):
+        starts = [first * turns + cut * turns // along for cut in range(along)]
+        for begin, later in pairwise(starts):
+            words += begin, later, 0, 0
+        words += starts[-1], end * turns, first, end
+    return words
+
+
+def _with_lists(fields: list[int], lists: list[list[int]]) -> list[int]:
+    """The fields, where each list starts, and the lists. Each starts on a vector."""
+    words = fields + [0] * len(lists)
+    for at, each in enumerate(lists, len(fields)):
+        words += [0] * (len(words) % 2)
+        words[at] = len(words)
+        words += each
+    return words

@@ -3,7 +3,7 @@
 #include "places.cuh"
 #include "numbers.cuh"
 
-constexpr int kBlockBytes = 16 << 10, kCastBlock = 4096, kMaxStrands = 64;
+constexpr int kBlockBytes = 16 << 10, kCastBlock = 4096, kMaxStrands = 64, kMarkedRows = 32 * 32;
 constexpr int kFetchedWords = 32;  // the table is padded by as many
 
 enum Way { kDense, kStrided, kPieces, kCast, kWeave, kUnweave };
@@ -11,6 +11,7 @@ enum Way { kDense, kStrided, kPieces, kCast, kWeave, kUnweave };
 // VARIANT has a bit for each way and word size that the table uses. The code for the others is left out, which spares
 // most of the compiling, and registers.
 DEVICE constexpr bool used(int way, int size = 1) { return (u64)VARIANT >> 8 * way & size; }
+constexpr bool kRiding = (u64)VARIANT >> 48;  // the table is one row, which comes with the addresses
 
 struct Head {
   i64 way, src_slot, src_offset, dst_slot, dst_offset;
@@ -23,7 +24,8 @@ struct Strided : Dense {
   Walk walk;  // by bytes; then the fan's distances
 };
 struct InPieces : Dense {
-  i64 grain, row_bytes, dense, pieces, axes[1];  // then the pieces, and the one in which each block starts
+  i64 grain, row_bytes, dense, pieces, shifts_source;
+  i64 axes[1];  // then the pieces' offsets, their shifts, and the piece in which each block starts
 };
 struct Cast : Head {
   i64 count, from, to, axes[1];
@@ -40,6 +42,12 @@ DEVICE void with_word(u64 alignment, Visit visit) {
   : alignment % 2 == 0 ? visit(u16{})
                        : visit(u8{});
 }
+
+// Exact for a block's few bytes.
+struct Divisor {
+  u32 value, reciprocal = 0xffffffffu / value + 1;
+  __device__ __forceinline__ int into(u32 number) const { return value == 1 ? number : __umulhi(number, reciprocal); }
+};
 
 // Four loads are in flight before the first store.
 template <class Word, class Load>
@@ -123,39 +131,58 @@ DEVICE void copy_strided(const Strided& run, char* dst, const char* src, i64 blo
   });
 }
 
-// A piece is its first row, then two offsets. A thread searches for the pieces of its N words side by side.
+// The shift of each of a block's rows. A set of bits marks the rows that start a piece, which spares a search.
+struct Shifts {
+  i64* by_row;  // only for the marked ones
+  u32 *marks = (u32*)(by_row + kMarkedRows), words_with_marks;
+
+  __device__ __forceinline__ Shifts(const InPieces& run, i64 block, i64 first_row, i64* shared) : by_row(shared) {
+    const i64 *offsets = after_axes(run.axes), *shifts = offsets + run.pieces + 1, *firsts = shifts + run.pieces;
+    const i64 first = firsts[block], last = firsts[block + 1];
+    if (threadIdx.x < 32) marks[threadIdx.x] = 0;
+    __syncthreads();
+    for (i64 piece = first + threadIdx.x; piece <= last; piece += kThreads) {
+      const i64 row = max(offsets[piece] - first_row, 0ll), end = offsets[piece + 1] - first_row, shift = shifts[piece];
+      if (row < end && row < kMarkedRows) by_row[row] = shift, atomicOr(marks + row / 32, 1u << row % 32);
+    }
+    __syncthreads();
+    words_with_marks = __ballot_sync(~0u, marks[threadIdx.x % 32]);
+  }
+
+  __device__ __forceinline__ i64 of(u32 row) const {
+    if (const u32 earlier = marks[row / 32] << 31 - row % 32) return by_row[row - __clz(earlier)];
+    const u32 word = 31 - __clz(words_with_marks & (1u << row / 32) - 1);
+    return by_row[32 * word + 31 - __clz(marks[word])];
+  }
+};
+
 template <class Word, int N = 4>
-DEVICE void copy_pieces(const InPieces& run, char* dst, const char* src, i64 block) {
-  const i64 *axes = run.axes, *firsts = after_axes(axes) + 3 * run.pieces, *pieces = after_axes(axes) + 3 * firsts[block];
-  const u32 later = firsts[block + 1] - firsts[block];
-  const u64 begin = block * run.block_bytes, end = min(run.bytes, (i64)begin + run.block_bytes);
+DEVICE void copy_pieces(const InPieces& run, char* dst, const char* src, i64 block, i64* shared) {
+  const i64* axes = run.axes;
+  const u64 begin = block * run.block_bytes, first_row = begin / run.row_bytes, skipped = begin - first_row * run.row_bytes;
+  const u32 bytes = min(run.block_bytes, run.bytes - (i64)begin);
+  const Shifts shifts(run, block, first_row, shared);
+  // Beyond the first row, positions are small enough for a reciprocal.
+  const u32 rest = min(run.row_bytes - skipped, (u64)bytes);
+  const Divisor by{(u32)min(run.row_bytes, (i64)kBlockBytes)};
 #pragma unroll 1
-  for (u64 first = begin + threadIdx.x * sizeof(Word); first < end; first += N * kThreads * sizeof(Word)) {
-    auto position = [&](int k) { return min(first + k * kThreads * sizeof(Word), end - sizeof(Word)); };
-    i64 row[N];
-    u32 piece[N] = {};
-#pragma unroll
-    for (int k = 0; k < N; ++k) row[k] = position(k) / run.row_bytes;
-#pragma unroll 1
-    for (u32 step = later ? 1u << 31 - __clz(later) : 0; step; step /= 2)
-#pragma unroll
-      for (int k = 0; k < N; ++k)
-        if (const u32 next = min(piece[k] + step, later); pieces[3ll * next] <= row[k]) piece[k] = next;
+  for (u32 done = 0; done < bytes; done += N * kThreads * sizeof(Word)) {
+    auto position = [&](int k) -> u32 { return done + (threadIdx.x + k * kThreads) * sizeof(Word); };
     Word held[N];
     char* target[N];
 #pragma unroll
     for (int k = 0; k < N; ++k) {
-      const i64* own = pieces + 3ll * piece[k];
-      const u64 in_row = position(k) - row[k] * run.row_bytes;
-      u64 index = axes[0] > 1 ? in_row / run.dense : 0;
+      const u32 at = min(position(k), bytes - (u32)sizeof(Word)), row = at < rest ? 0 : 1 + by.into(at - rest);
+      const i64 in_row = row ? at - rest - (row - 1) * by.value : skipped + at, own = first_row + row, shifted = own + shifts.of(row);
+      u64 index = axes[0] > 1 ? (u64)in_row / run.dense : 0;
       const i64 within = in_row - index * run.dense;
-      const Offsets at = inner_offsets(axes, index);
-      held[k] = *(const Word*)(src + own[1] + (row[k] - own[0]) * axes[2] + at.src + within);
-      target[k] = dst + own[2] + (row[k] - own[0]) * axes[3] + at.dst + within;
+      const Offsets inner = inner_offsets(axes, index);
+      held[k] = *(const Word*)(src + (run.shifts_source ? shifted : own) * axes[2] + inner.src + within);
+      target[k] = dst + (run.shifts_source ? own : shifted) * axes[3] + inner.dst + within;
     }
 #pragma unroll
     for (int k = 0; k < N; ++k)
-      if (first + k * kThreads * sizeof(Word) < end) *(Word*)target[k] = held[k];
+      if (position(k) < bytes) *(Word*)target[k] = held[k];
   }
 }
 
@@ -210,12 +237,6 @@ DEVICE void move_vector(int count, char* address, Cell cell) {
   }
 }
 
-// Exact for a tile's few elements.
-struct Divisor {
-  u32 value, reciprocal = 0xffffffffu / value + 1;
-  __device__ __forceinline__ int into(u32 number) const { return value == 1 ? number : __umulhi(number, reciprocal); }
-};
-
 // Element i of strand j is at woven + i * pitch + j * size. A block transposes one tile through shared memory.
 template <class T, bool kWeaving>
 DEVICE void weave(const Weave& run, char* dst, char* src, const Addresses& addresses, i64 block, T* tile, char** strands) {
@@ -268,20 +289,22 @@ DEVICE void weave(const Weave& run, char* dst, char* src, const Addresses& addre
   kWeaving ? move_woven() : move_strands();
 }
 
-constexpr int kResidentBlocks = used(kPieces) ? 4 : 6;  // searches need more registers
+// The first row is fetched even before the entry.
+DEVICE i64 fetch_entry(const i64* table) {
+  fetch_words(table + gridDim.x, kFetchedWords);
+  const i64 entry = table[blockIdx.x];
+  if ((u32)entry != gridDim.x) fetch_words(table + (u32)entry, kFetchedWords);
+  return entry;
+}
+
+constexpr int kResidentBlocks = used(kPieces) ? 4 : 6;  // pieces need more registers
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     distcomm_copy(const i64* table, const NOT_COPIED Addresses addresses) {
   __shared__ u64 tile[kBlockBytes / 8 + kMaxStrands];
   __shared__ char* strands[kMaxStrands];
-  // A row's fields are read one after another, so all of them are fetched at once; the first row's even before the entry.
-  auto fetch = [&](u32 row) {
-    if (threadIdx.x < kFetchedWords) asm volatile("prefetch.global.L1 [%0];" ::"l"(table + row + threadIdx.x));
-  };
-  fetch(gridDim.x);
-  const i64 entry = table[blockIdx.x], block = entry >> 32;
-  if ((u32)entry != gridDim.x) fetch(entry);
-  const Head& head = *(const Head*)(table + (u32)entry);
+  const i64 entry = kRiding ? (i64)blockIdx.x << 32 : fetch_entry(table), block = entry >> 32;
+  const Head& head = *(const Head*)(kRiding ? addresses.riders() : table + (u32)entry);
   char* src = locate(addresses, head.src_slot, head.src_offset);
   char* dst = locate(addresses, head.dst_slot, head.dst_offset);
   if (used(kDense) && head.way == kDense) {
@@ -292,7 +315,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (dst) copy_strided((const Strided&)head, dst, src, block);
   } else if (used(kPieces) && head.way == kPieces) {
     const InPieces& run = (const InPieces&)head;
-    if (dst) with_word(run.grain | (u64)dst | (u64)src, [&](auto word) { copy_pieces<decltype(word)>(run, dst, src, block); });
+    auto copy = [&](auto word) { copy_pieces<decltype(word)>(run, dst, src, block, (i64*)tile); };
+    if (dst) with_word(run.grain | (u64)dst | (u64)src, copy);
   } else if (used(kCast) && head.way == kCast) {
     if (dst) copy_cast((const Cast&)head, dst, src, block);
   } else {

@@ -14,6 +14,8 @@ constexpr int kThreads = 256;
 struct Addresses {
   char* const* many;  // or null
   char* few[64];
+
+  __device__ __forceinline__ const i64* riders() const { return (const i64*)(few + 32); }  // a table that travels there
 };
 #if __CUDA_ARCH__ >= 700
 #define NOT_COPIED __grid_constant__
@@ -26,6 +28,11 @@ DEVICE char* locate(const Addresses& addresses, i64 slot, i64 offset) {
   if (slot < 0) return (char*)offset;
   char* base = addresses.many ? addresses.many[slot] : addresses.few[slot];
   return base ? base + offset : nullptr;
+}
+
+// A table's fields are read one after another, so it pays to fetch all of them at once.
+DEVICE void fetch_words(const i64* words, int count) {
+  if (threadIdx.x < count) asm volatile("prefetch.global.L1 [%0];" ::"l"(words + threadIdx.x));
 }
 
 struct Offsets {

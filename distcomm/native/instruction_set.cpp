@@ -13,7 +13,7 @@ namespace distcomm {
 #define DECLARE_LOOPS(set)                                                      \
   namespace set {                                                               \
   FindFold find_fold;                                                           \
-  FindAddCopies find_add_copies;                                                \
+  FindSums find_sums;                                                \
   MoveBytes move_bytes;                                                         \
   Move move;                                                                    \
   MoveRows move_rows;                                                           \
@@ -22,7 +22,7 @@ namespace distcomm {
   Transpose transpose;                                                          \
   Weave weave;                                                                  \
   Unweave unweave;                                                              \
-  constexpr Loops all{#set, find_fold, find_add_copies, move_bytes, move,       \
+  constexpr Loops all{#set, find_fold, find_sums, move_bytes, move,       \
                       move_rows, move_columns, move_pieces, transpose, weave,   \
                       unweave};                                                 \
   }

@@ -11,7 +11,7 @@ namespace distcomm {
 struct Loops {
   const char* name;
   FindFold* find_fold;
-  FindAddCopies* find_add_copies;
+  FindSums* find_sums;
   MoveBytes* move_bytes;
   Move* move;
   MoveRows* move_rows;

@@ -35,6 +35,7 @@ NB_MODULE(_native, m) {
   nb::exception<MpiFailure>(m, "MpiFailure");
   m.attr("BESIDE_BANKS") = kBesideBanks;
   m.attr("FEW_ADDRESSES") = kFewAddresses;
+  m.attr("RIDING_WORDS") = kRidingWords;
   m.attr("GPU_THREADS") = kGpuThreads;
   m.attr("IS_AMD") = is_amd();
   m.attr("IS_ZEN1") = is_zen1();
@@ -88,13 +89,16 @@ NB_MODULE(_native, m) {
       .def("run", copy);
 
   nb::class_<SumTable>(m, "SumTable")
-      .def("__init__", [](SumTable* self, nb::handle run, nb::handle lines, nb::handle line, int64_t partial, int64_t subtotals) {
-        new (self) SumTable{read_run(run), each(lines, read_dim), each(line, read_dim), {partial}, subtotals};
+      .def("__init__", [](SumTable* self, nb::handle run, nb::handle lines, nb::handle line, int64_t partial, int64_t subtotals,
+                          int64_t parts) {
+        new (self) SumTable{read_run(run), each(lines, read_dim), each(line, read_dim), {partial}, subtotals, parts};
       })
       .def("run", sum);
 
   nb::class_<GpuKernel>(m, "GpuKernel")
-      .def(nb::init<uintptr_t, uintptr_t, unsigned>())
+      .def("__init__", [](GpuKernel* self, uintptr_t launcher, uintptr_t function, unsigned blocks, nb::bytes riders) {
+        new (self) GpuKernel{launcher, function, blocks, {riders.c_str(), riders.size()}};
+      })
       .def("launch", [](const GpuKernel& self, uintptr_t stream, uintptr_t table, uintptr_t many, nb::bytes packed) {
         const auto [data, bytes] = std::pair(packed.c_str(), packed.size());
         nb::gil_scoped_release released;  // a launch waits while the driver's queue is full

@@ -9,6 +9,18 @@ namespace distcomm {
 namespace {
 
 using Triples = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig>;
+using Numbers = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig>;
+
+std::vector<Piece> read_pieces(nb::handle record, Dim rows) {
+  const auto offsets = field<Numbers>(record, "offsets"), shifts = field<Numbers>(record, "shifts");
+  const bool of_source = field<int>(record, "side") == 1;
+  std::vector<Piece> pieces(shifts.size());
+  for (size_t at = 0; at < pieces.size(); ++at) {
+    const int64_t row = offsets.data()[at], shifted = row + shifts.data()[at];
+    pieces[at] = {offsets.data()[at + 1] - row, (of_source ? shifted : row) * rows.src, (of_source ? row : shifted) * rows.dst};
+  }
+  return pieces;
+}
 
 std::array<Element, 3> read_elements(nb::handle record) {
   const auto codes = field<std::array<int64_t, 3>>(record, "elements");
@@ -83,10 +95,7 @@ Dim read_dim(nb::handle record) {
 Run read_run(nb::handle record) {
   auto number = [&](size_t at) { return nb::cast<int64_t>(record[at]); };
   Run run{(int)number(0), (int)number(1), number(2), number(3), {number(4)}, {number(5)}, each(record[6], read_dim), {}};
-  if (!record[7].is_none()) {
-    auto pieces = nb::cast<Triples>(record[7]);
-    run.pieces.assign((const Piece*)pieces.data(), (const Piece*)pieces.data() + pieces.shape(0));
-  }
+  if (!record[7].is_none()) run.pieces = read_pieces(record[7], run.dims[0]);
   return run;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "instruction_set.h"
 #include "processor.h"
@@ -21,7 +22,17 @@ constexpr int kFewCopies = 4;
 constexpr int64_t kShortestRow = 32, kLongRow = 16 << 10;  // bytes, for sums of few copies
 constexpr int64_t kLikelyCached = 8 << 20;
 
-AddCopies* loop_for(Element element) { return element.swapped() ? nullptr : loops.find_add_copies(element.number()); }
+Sums loops_for(Element element) { return element.swapped() ? Sums{} : loops.find_sums(element.number()); }
+
+// Adding to -0 changes nothing, whereas +0 would turn a sum of -0 into +0.
+void clear_sums(char* sums, Element partial, int64_t bytes) {
+  if (partial.number() < Number::f32)
+    memset(sums, 0, bytes + kSpare);
+  else if (partial.number() == Number::f32 || partial.number() == Number::c64)
+    std::fill_n((float*)sums, (bytes + kSpare) / sizeof(float), -0.f);
+  else
+    std::fill_n((double*)sums, (bytes + kSpare) / sizeof(double), -0.);
+}
 
 // A box of elements. The source strides of `dims` lead through it.
 struct Box {
@@ -33,12 +44,11 @@ struct Box {
 // Adds copies of a box to its running sums, which are dense and in the partial type.
 class Adder {
  public:
-  Adder(Box box, Element partial, int subtotals = 1)
-      : box_(box), partial_(partial), subtotals_(subtotals), loop_(loop_for(box.element)) {
+  Adder(Box box, Element partial, bool in_lanes = false) : box_(box), partial_(partial), loops_(loops_for(box.element)) {
     for (int axis = 0; axis < box.ndim; ++axis) count_ *= box.dims[axis].extent;
-    if (!loop_) return;
+    if (!loops_.copies) return;
     const Dim row = box.dims[box.ndim - 1];
-    if (row.src == box.element.size() && row.extent >= kMostLanes && subtotals == 1) length_ = row.extent;
+    if (row.src == box.element.size() && row.extent >= kMostLanes && !in_lanes) length_ = row.extent;
     int64_t* next = offsets_;
     const int64_t apiece = row.extent / length_;  // offsets for each row of the box
     for_each_index(box.dims, box.ndim - 1, [&](int64_t offset, int64_t) {
@@ -48,23 +58,17 @@ class Adder {
     std::fill_n(next, kMostLanes, 0);
   }
 
-  // Adding to -0 changes nothing, whereas +0 would turn a sum of -0 into +0.
-  void start(char* totals) const {
-    const int64_t bytes = count_ * partial_.size() + kSpare;
-    if (partial_.number() < Number::f32)
-      memset(totals, 0, bytes);
-    else if (partial_.number() == Number::f32 || partial_.number() == Number::c64)
-      std::fill_n((float*)totals, bytes / sizeof(float), -0.f);
-    else
-      std::fill_n((double*)totals, bytes / sizeof(double), -0.);
-  }
+  void start(char* totals) const { clear_sums(totals, partial_, count_ * partial_.size()); }
 
   void add(char* totals, const char* src, Dim copies) const {
-    if (!loop_) return add_by_folds(totals, src, copies);
-    const int64_t step = subtotals_ > 1 ? copies.extent : std::max(kPassCopies, kPassBytes / std::max<int64_t>(1, std::abs(copies.src)));
+    if (!loops_.copies) return add_by_folds(totals, src, copies);
+    const int64_t step = std::max(kPassCopies, kPassBytes / std::max<int64_t>(1, std::abs(copies.src)));
     for (int64_t at = 0; at < copies.extent; at += step)
-      loop_(totals, src + at * copies.src, offsets_, count_ / length_, length_, {std::min(step, copies.extent - at), copies.src, 0},
-            subtotals_);
+      loops_.copies(totals, src + at * copies.src, offsets_, count_ / length_, length_, {std::min(step, copies.extent - at), copies.src, 0});
+  }
+
+  void add_in_lanes(char* totals, const char* src, Dim lines, int64_t copies, int subtotals) const {
+    loops_.lines(totals, src, offsets_, count_, lines, copies, subtotals);
   }
 
  private:
@@ -93,8 +97,7 @@ class Adder {
 
   Box box_;
   Element partial_;
-  int subtotals_;
-  AddCopies* loop_;
+  Sums loops_;
   int64_t count_ = 1, length_ = 1;
   int64_t offsets_[kBlockBytes / sizeof(float) + kMostLanes];
 };
@@ -104,67 +107,163 @@ void make_dense(const Dim* dims, int ndim, int64_t size, Dim* dense) {
   for (int axis = ndim - 1; axis >= 0; size *= dims[axis--].extent) dense[axis] = {dims[axis].extent, size, dims[axis].dst};
 }
 
-template <class Visit>
-void each_line(const SumTable& table, const char* src, Visit visit) {
-  for_each_index(table.lines.data(), table.lines.size(), [&](int64_t outer, int64_t) { visit(src + outer); });
+int64_t count_of(const std::vector<Dim>& dims) {
+  int64_t count = 1;
+  for (Dim dim : dims) count *= dim.extent;
+  return count;
 }
 
-// The subtotals are one more axis of the box. Copies that lie end to end make it part of a longer row.
-void add_through_subtotals(const SumTable& table, char* totals, const char* src, Box box, const Adder& single) {
-  const int64_t subtotals = table.subtotals, size = table.partial.size();
-  const Dim line = table.line.back(), row = box.dims[box.ndim - 1];
-  const bool end_to_end = row.src * row.extent == line.src;
-  const int ndim = box.ndim + !end_to_end;
-  Dim wide[kMaxDims], held[kMaxDims];
-  std::copy_n(box.dims, box.ndim, wide);
-  wide[ndim - 1] = end_to_end ? Dim{row.extent * subtotals, row.src, 0} : Dim{subtotals, line.src, 0};
-  make_dense(wide, ndim, size, held);
-  held[box.ndim - 1].extent = row.extent;
-  const Adder dealing({box.element, wide, ndim}, table.partial), collecting({table.partial, held, box.ndim}, table.partial);
-  const int64_t turns = line.extent / subtotals;
-  alignas(64) char partials[kBlockBytes + kSpare];
-  each_line(table, src, [&](const char* first) {
-    dealing.start(partials);
-    dealing.add(partials, first, {turns, subtotals * line.src, 0});
-    collecting.add(totals, partials, {subtotals, end_to_end ? row.extent * size : size, 0});
-    single.add(totals, first + turns * subtotals * line.src, {line.extent % subtotals, line.src, 0});
+struct Range {
+  int64_t begin, end;
+};
+
+// Calls visit(first, copies) for each stretch of the last axis within that range of the axes' row-major order.
+template <class Visit>
+void each_stretch(const std::vector<Dim>& dims, const char* src, Range range, Visit visit) {
+  const Dim last = dims.empty() ? Dim{1, 0, 0} : dims.back();
+  if (dims.size() <= 1) return visit(src + range.begin * last.src, Dim{range.end - range.begin, last.src, 0});
+  for (int64_t at = range.begin; at < range.end;) {
+    int64_t offset = 0, index = at;
+    for (auto dim = dims.rbegin(); dim != dims.rend(); index /= dim++->extent) offset += index % dim->extent * dim->src;
+    const int64_t count = std::min(range.end - at, last.extent - at % last.extent);
+    visit(src + offset, Dim{count, last.src, 0});
+    at += count;
+  }
+}
+
+template <class Visit>
+void each_index(const std::vector<Dim>& dims, const char* src, Range range, Visit visit) {
+  each_stretch(dims, src, range, [&](const char* first, Dim some) {
+    for (int64_t at = 0; at < some.extent; ++at) visit(first + at * some.src);
+  });
+}
+
+struct Part {
+  Range lines, copies;  // the latter within each of those lines
+};
+
+template <class Visit>
+void each_part(const SumTable& table, Visit visit) {
+  const int64_t lines = count_of(table.lines), length = count_of(table.line);
+  if (table.parts == 1) return visit(Part{{0, lines}, {0, length}});
+  const int64_t across = std::min(table.parts, lines), along = table.parts / across, turns = length / table.subtotals;
+  auto start = [&](int64_t cut) { return cut == along ? length : cut * turns / along * table.subtotals; };
+  for (int64_t band = 0; band < across; ++band)
+    for (int64_t cut = 0; cut < along; ++cut)
+      visit(Part{{band * lines / across, (band + 1) * lines / across}, {start(cut), start(cut + 1)}});
+}
+
+// Calls add(sums, part) for each part, and adds those sums to `totals`.
+template <class Add>
+void add_parts(const SumTable& table, char* totals, Box dense, Add add) {
+  if (table.parts == 1) return each_part(table, [&](Part part) { add(totals, part); });
+  const Adder collecting(dense, table.partial);
+  alignas(64) char sums[kBlockBytes + kSpare];
+  each_part(table, [&](Part part) {
+    collecting.start(sums);
+    add(sums, part);
+    collecting.add(totals, sums, {1, 0, 0});
+  });
+}
+
+// Subtotals that take neighbouring copies, as one more axis of the box. Copies that lie end to end make a longer row.
+class Subtotals {
+ public:
+  Subtotals(Box box, Element partial, Dim neighbours)
+      : neighbours_(neighbours),
+        dealing_(widened(box, partial.size()), partial),
+        collecting_({partial, held_, box.ndim}, partial) {
+    dealing_.start(sums_);
+  }
+
+  void deal(const char* first, Dim lines, int64_t turns) {
+    if (turns == 1) return dealing_.add(sums_, first, lines);
+    for (int64_t line = 0; line < lines.extent; ++line)
+      dealing_.add(sums_, first + line * lines.src, {turns, neighbours_.extent * neighbours_.src, 0});
+  }
+  // Leaves them empty.
+  void collect(char* totals) { collecting_.add(totals, sums_, {neighbours_.extent, apart_, 0}), dealing_.start(sums_); }
+
+ private:
+  Box widened(Box box, int64_t size) {
+    const Dim row = box.dims[box.ndim - 1];
+    const bool end_to_end = row.src * row.extent == neighbours_.src;
+    const int ndim = box.ndim + !end_to_end;
+    std::copy_n(box.dims, box.ndim, wide_);
+    wide_[ndim - 1] = end_to_end ? Dim{row.extent * neighbours_.extent, row.src, 0} : neighbours_;
+    make_dense(wide_, ndim, size, held_);
+    held_[box.ndim - 1].extent = row.extent;
+    apart_ = end_to_end ? row.extent * size : size;
+    return {box.element, wide_, ndim};
+  }
+
+  Dim neighbours_, wide_[kMaxDims], held_[kMaxDims];
+  int64_t apart_;
+  Adder dealing_, collecting_;
+  alignas(64) char sums_[kBlockBytes + kSpare];
+};
+
+void add_through_subtotals(const SumTable& table, char* totals, const char* src, Box box, Box dense) {
+  const Dim line = table.line.back();
+  Subtotals dealt(box, table.partial, {table.subtotals, line.src, 0});
+  std::optional<Subtotals> left_over;
+  if (const int64_t left = line.extent % table.subtotals) left_over.emplace(box, table.partial, Dim{left, line.src, 0});
+  add_parts(table, totals, dense, [&](char* sums, Part part) {
+    const int64_t turns = (part.copies.end - part.copies.begin) / table.subtotals;
+    const bool leaves_some = left_over && part.copies.end == line.extent;
+    each_stretch(table.lines, src + part.copies.begin * line.src, part.lines, [&](const char* first, Dim lines) {
+      dealt.deal(first, lines, turns);
+      if (leaves_some) left_over->deal(first + turns * table.subtotals * line.src, lines, 1);
+    });
+    dealt.collect(sums);
+    if (leaves_some) left_over->collect(sums);
   });
 }
 
 // A line with several axes, which only a strided `grad` has, is dealt out copy by copy.
-void add_uneven_lines(const SumTable& table, char* totals, const char* src, const Dim* dense, int ndim, const Adder& single) {
-  const int64_t bytes = dense[0].extent * dense[0].src, subtotals = table.subtotals;
-  int64_t length = 1;
-  for (Dim dim : table.line) length *= dim.extent;
-  const int64_t dealt = length - length % subtotals, pitch = bytes + kSpare;
-  const Adder collecting({table.partial, dense, ndim}, table.partial);
-  alignas(64) char partials[kBlockBytes + kMostSubtotals * kSpare];
-  each_line(table, src, [&](const char* first) {
-    for (int64_t at = 0; at < subtotals; ++at) single.start(partials + at * pitch);
-    int64_t copy = 0;
-    for_each_index(table.line.data(), table.line.size(), [&](int64_t offset, int64_t) {
-      single.add(copy < dealt ? partials + copy % subtotals * pitch : totals, first + offset, {1, 0, 0});
-      if (++copy == dealt) collecting.add(totals, partials, {subtotals, pitch, 0});
+void add_uneven_lines(const SumTable& table, char* totals, const char* src, Box box, Box dense) {
+  const int64_t subtotals = table.subtotals, pitch = dense.dims[0].extent * dense.dims[0].src + kSpare;
+  const Adder single(box, table.partial), collecting(dense, table.partial);
+  alignas(64) char partials[2 * (kBlockBytes + kMostSubtotals * kSpare)];
+  add_parts(table, totals, dense, [&](char* sums, Part part) {
+    const int64_t length = part.copies.end - part.copies.begin, left = length % subtotals;
+    for (int64_t at = 0; at < subtotals + left; ++at) single.start(partials + at * pitch);
+    each_index(table.lines, src, part.lines, [&](const char* first) {
+      int64_t copy = 0;
+      each_index(table.line, first, part.copies, [&](const char* term) {
+        single.add(partials + (copy % subtotals + (copy < length - left ? 0 : subtotals)) * pitch, term, {1, 0, 0});
+        ++copy;
+      });
     });
+    collecting.add(sums, partials, {subtotals + left, pitch, 0});
   });
 }
 
 void sum_block(const SumTable& table, char* dst, const char* src, Box box, bool streaming) {
   const Dim line = table.line.back();
-  const bool in_lanes = loop_for(box.element) && table.line.size() == 1 && line.src == box.element.size() &&
-                        (table.subtotals == 8 || table.subtotals == kMostSubtotals);
-  const Adder adder(box, table.partial, in_lanes ? table.subtotals : 1);
-  Dim dense[kMaxDims];
-  make_dense(box.dims, box.ndim, table.partial.size(), dense);
+  const bool in_lanes = loops_for(box.element).lines && table.lines.size() <= 1 && table.line.size() == 1 &&
+                        line.src == box.element.size() && (table.subtotals == 8 || table.subtotals == kMostSubtotals);
+  Dim dims[kMaxDims];
+  make_dense(box.dims, box.ndim, table.partial.size(), dims);
+  const Box dense{table.partial, dims, box.ndim};
   alignas(64) char totals[kBlockBytes + kSpare];
-  line.extent ? adder.start(totals) : void(memset(totals, 0, sizeof totals));
-  if (table.subtotals == 1 || in_lanes)
-    each_line(table, src, [&](const char* first) { adder.add(totals, first, line); });
-  else if (table.line.size() == 1)
-    add_through_subtotals(table, totals, src, box, adder);
-  else
-    add_uneven_lines(table, totals, src, dense, box.ndim, adder);
-  copy_strided(dst, totals, table.partial, table.run.to, dense, box.ndim, streaming);
+  line.extent ? clear_sums(totals, table.partial, dims[0].extent * dims[0].src) : void(memset(totals, 0, sizeof totals));
+  if (table.subtotals == 1) {
+    const Adder adder(box, table.partial);
+    add_parts(table, totals, dense, [&](char* sums, Part part) {
+      each_stretch(table.line, src, part.copies, [&](const char* first, Dim copies) { adder.add(sums, first, copies); });
+    });
+  } else if (in_lanes) {
+    const Adder adder(box, table.partial, true);
+    each_part(table, [&](Part part) {
+      each_stretch(table.lines, src + part.copies.begin * line.src, part.lines, [&](const char* first, Dim lines) {
+        adder.add_in_lanes(totals, first, lines, part.copies.end - part.copies.begin, table.subtotals);
+      });
+    });
+  } else {
+    (table.line.size() == 1 ? add_through_subtotals : add_uneven_lines)(table, totals, src, box, dense);
+  }
+  copy_strided(dst, totals, table.partial, table.run.to, dims, box.ndim, streaming);
 }
 
 // A few copies of dense rows are read side by side and summed straight into the result. Returns false for other sums.
@@ -174,9 +273,7 @@ bool sum_few_copies(const SumTable& table, char* dst, const char* src, bool stre
   const int outer = run.dims.size() - 1;
   const Dim row = run.dims[outer], rows = outer ? run.dims[outer - 1] : Dim{1, 0, 0};
   const int64_t bytes = row.extent * run.from.size();
-  int64_t copies = 1;
-  for (const auto* dims : {&table.lines, &table.line})
-    for (Dim dim : *dims) copies *= dim.extent;
+  const int64_t copies = count_of(table.line);
   if (copies < 2 || copies > kFewCopies || row.src != run.from.size() || row.dst != row.src || bytes < kShortestRow) return false;
 
   const Folds folds = loops.find_fold(Op::sum, run.from.number(), run.to.number());
@@ -186,9 +283,7 @@ bool sum_few_copies(const SumTable& table, char* dst, const char* src, bool stre
   const bool prefetches = bytes < kLongRow && table.bytes() > kLikelyCached;
   for_each_index(run.dims.data(), by_rows ? std::max(outer - 1, 0) : outer, [&](int64_t s, int64_t d) {
     const char *sources[kFewCopies], **next = sources;
-    each_line(table, src + s, [&](const char* first) {
-      for_each_index(table.line.data(), table.line.size(), [&](int64_t offset, int64_t) { *next++ = first + offset; });
-    });
+    for_each_index(table.line.data(), table.line.size(), [&](int64_t offset, int64_t) { *next++ = src + s + offset; });
     by_rows ? folds.rows(dst + d, sources, copies, bytes, rows, prefetches)
             : folds.plain({&row.extent, 1}, {{dst + d}, sources, (int)copies, 1, streaming});
   });
@@ -218,7 +313,7 @@ void SumTable::sum(Addresses addresses, bool streaming) const {
   const int64_t most = kBlockBytes / partial.size() / subtotals;
   int64_t inside = 1;
   const bool long_rows = dims.back().src == run.from.size() && dims.back().extent >= kWorthReadingInPlace &&
-                         !loops.find_add_copies(run.from.number());
+                         !loops.find_sums(run.from.number()).copies;
   for (; cut > 0 && !long_rows && inside * dims[cut].extent <= most; --cut) inside *= dims[cut].extent;
   const Dim whole = dims[cut];
   const int64_t step = most / inside;

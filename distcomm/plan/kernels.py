@@ -13,7 +13,7 @@ import numpy as np
 
 from distcomm.plan import arguments as check
 from distcomm.plan.cuts import Cut, along, cut, join, joinable, length_along, stacked
-from distcomm.plan.runs import Dim, Run, Sum, link, link_slice, link_whole, merge, reverse
+from distcomm.plan.runs import DST, Dim, Pieces, Run, Sum, link, link_slice, link_whole, merge, reverse
 from distcomm.tensors.ragged import Offsets, Ragged
 from distcomm.tensors.trees import Tree, leaves, map_leaves, outline
 from distcomm.tensors.view import Shape, View
@@ -272,18 +272,30 @@ def tile_grad(grad: Tree, shape: Any, repeats: Any) -> Stage:
         start = last = repeated[-1]
         while start and padded[start - 1] == 1:
             start -= 1
-        subtotals = _subtotals(prod(counts[start:]), prod(padded[last:]))
-        if subtotals == 1:
-            return Sum(first[0], merge(copies)[:-1], merge(copies)[-1:], partial)
-        return Sum(first[0], merge(copies[:start]), merge(copies[start:]), partial, subtotals)
+        subtotals = _subtotals(prod(counts[:start]), prod(counts[start:]), prod(padded[last:]))
+        start = 0 if subtotals == 1 else start
+        parts = _parts(result.numel * subtotals, prod(counts[:start]), prod(counts[start:]) // subtotals)
+        return Sum(first[0], merge(copies[:start]), merge(copies[start:]), partial, subtotals, parts)
 
     return Stage(result, runs, fusable=False)
 
 
-def _subtotals(copies: int, row: int) -> int:
-    """Enough for short rows to fill a vector together; or several vectors, if additions would wait for each other."""
+def _subtotals(lines: int, copies: int, row: int) -> int:
+    """Enough for short rows to fill a vector together; or several vectors, if additions would wait for each other.
+    Many short lines are one turn each.
+    """
     subtotals = -(-(32 if copies >= 512 else 8) // row)
-    return subtotals if copies >= 3 * subtotals else 1
+    if copies >= 3 * subtotals or subtotals == 1:
+        return subtotals
+    return copies if lines >= 16 else 1
+
+
+def _parts(chains: int, lines: int, turns: int) -> int:
+    """Enough to keep a GPU busy, where there are few chains of additions and those are long."""
+    if lines * turns <= 512:
+        return 1
+    parts = max(1, min(256, (1 << 14) // chains, -(-lines * turns // 256)))
+    return parts if parts <= lines else parts // lines * lines
 
 
 def _sequence_offsets(batches: Sequence[Any], name: str) -> list[Offsets]:
@@ -303,13 +315,12 @@ def _interleave(batches: Sequence[View], offsets: Sequence[Offsets], joined: Vie
     assert joined.offsets is not None
     runs, starts = [], joined.offsets[:-1]
     for batch, own in zip(batches, offsets, strict=True):
-        lengths = np.diff(own)
+        shifts = starts - own[:-1]
         rows, *within = zip(batch.shape, batch.strides, joined.strides, strict=True)
         if batch.numel:
-            pieces = np.stack([lengths, own[:-1] * rows[1], starts * rows[2]], axis=1)
             (run,) = link(batch, joined, within)
-            runs.append(run._replace(dims=(rows, *run.dims), pieces=pieces))
-        starts = starts + lengths
+            runs.append(run._replace(dims=(rows, *run.dims), pieces=Pieces(own, shifts, DST)))
+        starts = shifts + own[1:]
     return runs
 
 

@@ -17,6 +17,14 @@ class NotOneTable(Exception):
     """These layouts cannot be linked by a short table of runs, so the plan needs a dense intermediate."""
 
 
+class Pieces(NamedTuple):
+    """Cuts a run's first axis at `offsets`. On one `side`, each piece is moved along that axis by its shift."""
+
+    offsets: NDArray[np.int64]
+    shifts: NDArray[np.int64]
+    side: int
+
+
 class Run(NamedTuple):
     src: int  # slots
     dst: int
@@ -25,7 +33,7 @@ class Run(NamedTuple):
     src_element: int
     dst_element: int
     dims: tuple[Dim, ...]
-    pieces: NDArray[np.int64] | None = None  # rows of (extent, source offset, destination offset) along dims[0]
+    pieces: Pieces | None = None
 
     def offset(self, side: int) -> int:
         return self.src_offset if side == SRC else self.dst_offset
@@ -46,8 +54,9 @@ class Run(NamedTuple):
 class Sum(NamedTuple):
     """Adds up `run`'s source at each index of `lines` and then `line`, in row-major order and in the element `partial`.
 
-    With several `subtotals`, each line's copies are first dealt out to them in whole turns. They then stand in for
-    those copies, ahead of the ones that were left over.
+    The copies are cut into `parts`, whose sums are added in order. Each part is an even share of the lines or, if the
+    parts outnumber those, of one line's turns. In a turn, each of the `subtotals` takes the next copy. The copies that
+    a line has left over get one more subtotal each. A part's sum is that of its subtotals, in order.
     """
 
     run: Run
@@ -55,6 +64,7 @@ class Sum(NamedTuple):
     line: tuple[Dim, ...]
     partial: int
     subtotals: int = 1
+    parts: int = 1
 
 
 def merge(dims: Iterable[Dim]) -> tuple[Dim, ...]:
@@ -105,7 +115,7 @@ def reverse(runs: Iterable[Run]) -> list[Run]:
         Run(
             *(run.dst, run.src, run.dst_offset, run.src_offset, run.dst_element, run.src_element),
             tuple((extent, dst, src) for extent, src, dst in run.dims),
-            None if run.pieces is None else np.ascontiguousarray(run.pieces[:, (0, 2, 1)]),
+            run.pieces and run.pieces._replace(side=SRC + DST - run.pieces.side),
         )
         for run in runs
     ]

@@ -111,26 +111,40 @@ def repeat(x, count, axis):
 
 
 def tile_grad(grad, shape, repeats):
-    """Adds the copies in row-major order; many short ones are first dealt out to subtotals."""
+    """Adds the copies in row-major order. Very many are cut into parts, and short ones are dealt out to subtotals."""
     ndim = max(len(shape), len(repeats))
     block, counts = ((1,) * (ndim - len(sizes)) + tuple(sizes) for sizes in (shape, repeats))
-    copies = [
-        grad[(*(slice(i * n, (i + 1) * n) for i, n in zip(index, block, strict=True)), ...)]
-        for index in np.ndindex(counts)
-    ]
-    if not copies or not math.prod(shape):
+    if not grad.size:
         return np.zeros(shape, grad.dtype)
     last = max((axis for axis, count in enumerate(counts) if count > 1), default=0)
     start = max((axis + 1 for axis in range(last) if block[axis] > 1), default=0)
     along, row = math.prod(counts[start:]), math.prod(block[last:])
     subtotals = math.ceil((32 if along >= 512 else 8) / row)
-    if subtotals == 1 or along < 3 * subtotals:
-        return fold("sum", copies).reshape(shape)
-    terms, wide = [], np.float32 if grad.dtype in (np.float16, BFLOAT16) else grad.dtype
-    for line in np.array(copies).astype(wide).reshape(-1, along, *block):
-        dealt, left_over = np.split(line, [along - along % subtotals])
-        terms += [*fold("sum", list(dealt.reshape(-1, subtotals, *block))), *left_over]
-    return fold("sum", terms).astype(grad.dtype).reshape(shape)
+    if subtotals > 1 and along < 3 * subtotals:
+        subtotals = along if math.prod(counts[:start]) >= 16 else 1
+    if subtotals == 1:
+        along = math.prod(counts)
+    copies = grad.reshape([n for pair in zip(counts, block, strict=True) for n in pair])
+    copies = copies.transpose(*range(0, 2 * ndim, 2), *range(1, 2 * ndim, 2))
+    lines = copies.astype(np.float32 if grad.dtype in (np.float16, BFLOAT16) else grad.dtype)
+    lines = lines.reshape(-1, along, math.prod(block))
+    sums = []
+    for part in _parts_of_sum(lines, subtotals):
+        dealt, left_over = np.split(part, [part.shape[1] - part.shape[1] % subtotals], axis=1)
+        turns = dealt.reshape(-1, subtotals, part.shape[2])
+        sums.append(fold("sum", [*fold("sum", list(turns)), *fold("sum", list(left_over))]))
+    return fold("sum", sums).astype(grad.dtype).reshape(shape)
+
+
+def _parts_of_sum(lines, subtotals):
+    count, turns = len(lines), lines.shape[1] // subtotals
+    most = min(256, 2**14 // (subtotals * lines.shape[2]), math.ceil(count * turns / 256))
+    if count * turns <= 512 or most < 2:
+        return [lines]
+    if most <= count:
+        return np.split(lines, [at * count // most for at in range(1, most)])
+    cuts = [at * turns // (most // count) * subtotals for at in range(1, most // count)]
+    return [part for line in lines for part in np.split(line[None], cuts, axis=1)]
 
 
 def sequence_concat(batches):

@@ -1,6 +1,7 @@
 """What only a GPU shows: streams, graphs, and no wait on the host."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -159,3 +160,24 @@ def test_the_fold_of_more_ranks_than_share_a_gpu(op):
             fold = cuda.fold_table(target.data.ptr, rows, terms.shape[1], OP_CODES[op], element, element, divisor)
             fold.run(cuda.Addresses(b""), cupy.cuda.get_current_stream().ptr)
             assert_same(target.get().view(dtype), model.fold(op, list(terms[:ranks])), f"{ranks} of {dtype}")
+
+
+def test_sums_in_parts_do_not_share_their_scratch_between_streams(gpu_kind):
+    shape, repeats, step = (1, 40), (9001, 1), dc.Pipeline().tile_grad((1, 40), (9001, 1))
+    grads = [values((9001, 40), seed=seed) for seed in range(4)]
+    given, outs = gpu_kind.make(grads), gpu_kind.poisoned([values(shape)] * 4)
+    calls = [partial(dc.tile_grad, x, shape, repeats, out=out) for x, out in zip(given[:2], outs, strict=False)]
+    calls += [step.bind(x, out=out) for x, out in zip(given[2:], outs[2:], strict=True)]
+    load_cupy().cuda.runtime.deviceSynchronize()
+
+    def repeat(call, grad, out):
+        expected = model.tile_grad(grad, shape, repeats)
+        with user_stream(gpu_kind) as stream:
+            for _ in range(5):
+                keep_busy(stream, 20)  # so that the streams' launches queue up, and then run side by side
+                for _ in range(100):
+                    call()
+                assert_same(out, expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(repeat, calls, grads, outs))

@@ -167,9 +167,33 @@ def test_long_tile_grad(device_kind, dtype):
         check_kernel(device_kind, "tile_grad", grad, shape, repeats)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float16", "float32", "complex128"])
+def test_tile_grad_of_so_many_copies_that_they_are_cut_into_parts(device_kind, dtype):
+    for shape, repeats in (
+        ((1,), (70001,)),
+        ((2, 1), (3, 20011)),
+        ((2, 1), (5, 4001)),
+        ((3, 1), (601, 29)),
+        ((3, 2), (601, 13)),
+        ((2, 9), (37, 41)),
+        ((2, 1), (1201, 8)),
+        ((3, 2), (1201, 5)),
+        ((1, 3, 1, 1), (4, 1, 101, 103)),
+        ((1, 5003), (513, 1)),
+    ):
+        grad = values(tuple(np.multiply(shape, repeats)), dtype)
+        check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=("dense", "padded", "offset"))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 def test_tile_grad_adds_in_the_same_order_in_every_layout(device_kind, dtype):
-    for shape, repeats in (((1, 5, 1, 1), (2, 1, 7, 5)), ((2, 1, 3), (2, 5, 4)), ((1, 1), (23, 25))):
+    for shape, repeats in (
+        ((1, 5, 1, 1), (2, 1, 7, 5)),
+        ((2, 1, 3), (2, 5, 4)),
+        ((1, 1), (23, 25)),
+        ((1, 1), (131, 129)),
+        ((2, 2, 1), (5, 7, 3)),
+    ):
         grad = values(tuple(np.multiply(shape, repeats)), dtype)
         check_kernel(device_kind, "tile_grad", grad, shape, repeats, layouts=device_kind.layouts)
 

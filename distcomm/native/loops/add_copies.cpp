@@ -60,37 +60,47 @@ ALWAYS_INLINE void add_row(char* totals, const char* src, int64_t length, Dim co
   if (length % N) memcpy(totals + (length - N) * kSize, last, sizeof last);
 }
 
-// Each lane is a subtotal.
+// Each lane is a subtotal. Those of the copies that are left over are the last lanes of a turn that ends with the line.
 template <class From, int N, int kSubtotals>
-void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t copies) {
+void add_lines_in(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim lines, int64_t copies) {
   using Stored = typename From::Stored;
   using Wide = typename From::Wide;
-  const bool prefetches = long_runs_need_prefetches();
+  constexpr int kVectors = kSubtotals / N;
+  const int left = copies % kSubtotals;
+  const int64_t ahead = lines.extent > 1 ? kAhead / 4 : long_runs_need_prefetches() ? kAhead : 0;
   for (int64_t row = 0; row < count; ++row) {
+    Vector<Wide, N> sums[kVectors], left_over[kVectors];
+    for (int part = 0; part < kVectors; ++part) sums[part] = left_over[part] = -Vector<Wide, N>{};
     const char* line = src + offsets[row];
-    auto vector = [&](int64_t at) { return From::template widen<N>(load<Vector<Stored, N>>(line + at * sizeof(Stored))); };
-    Vector<Wide, N> sums[kSubtotals / N];
-    for (int part = 0; part < kSubtotals / N; ++part) sums[part] = vector(part * N);
-    int64_t at = kSubtotals;
-    for (; at + kSubtotals <= copies; at += kSubtotals) {
-      if (prefetches) prefetch(line, at * sizeof(Stored) + kAhead);
-      for (int part = 0; part < kSubtotals / N; ++part) sums[part] += vector(at + part * N);
+    auto add_turn = [&](auto& to, int64_t at) {
+      for (int part = 0; part < kVectors; ++part)
+        to[part] += From::template widen<N>(load<Vector<Stored, N>>(line + (at + part * N) * sizeof(Stored)));
+    };
+    for (int64_t number = 0; number < lines.extent; ++number, line += lines.src) {
+      for (int64_t at = 0; at + kSubtotals <= copies; at += kSubtotals) {
+        if (ahead) prefetch(line, at * sizeof(Stored) + ahead);
+        add_turn(sums, at);
+      }
+      if (left) add_turn(left_over, copies - kSubtotals);
     }
-    Wide total = load<Wide>(totals + row * sizeof(Wide)), last[kSubtotals];
+    Wide total = sums[0][0], last[kSubtotals];
 #pragma GCC unroll 32
-    for (int lane = 0; lane < kSubtotals; ++lane) total += sums[lane / N][lane % N];
-    for (int part = 0; at < copies && part < kSubtotals; part += N) store((char*)(last + part), vector(copies - kSubtotals + part));
-    for (; at < copies; ++at) total += last[at - (copies - kSubtotals)];
-    store(totals + row * sizeof(Wide), total);
+    for (int lane = 1; lane < kSubtotals; ++lane) total += sums[lane / N][lane % N];
+    for (int part = 0; left && part < kVectors; ++part) store((char*)(last + part * N), left_over[part]);
+    for (int lane = kSubtotals - left; lane < kSubtotals; ++lane) total += last[lane];
+    store(totals + row * sizeof(Wide), load<Wide>(totals + row * sizeof(Wide)) + total);
   }
 }
 
 template <class From>
-void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies,
-                int subtotals) {
+void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim lines, int64_t copies, int subtotals) {
+  constexpr int kLanes = kVectorBytes / sizeof(typename From::Wide);
+  (subtotals == 8 ? add_lines_in<From, kLanes, 8> : add_lines_in<From, kLanes, 32>)(totals, src, offsets, count, lines, copies);
+}
+
+template <class From>
+void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies) {
   constexpr int kSize = sizeof(typename From::Wide), kLanes = kVectorBytes / kSize;
-  if (subtotals > 1)
-    return (subtotals == 8 ? add_lines<From, kLanes, 8> : add_lines<From, kLanes, 32>)(totals, src, offsets, count, copies.extent);
   if (length > 1) {
     // A row prefetches a later one or, if it is alone, the copies that follow.
     const int64_t bytes = length * sizeof(typename From::Stored), skipped = 1 + kAhead / (bytes * copies.extent);
@@ -114,13 +124,13 @@ void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t c
 
 }  // namespace
 
-AddCopies* find_add_copies(Number from) {
+Sums find_sums(Number from) {
   switch (from) {
-    case Number::f16: return add_copies<Half>;
-    case Number::bf16: return add_copies<Brain>;
-    case Number::f32: return add_copies<Plain<float>>;
-    case Number::f64: return add_copies<Plain<double>>;
-    default: return nullptr;
+    case Number::f16: return {add_copies<Half>, add_lines<Half>};
+    case Number::bf16: return {add_copies<Brain>, add_lines<Brain>};
+    case Number::f32: return {add_copies<Plain<float>>, add_lines<Plain<float>>};
+    case Number::f64: return {add_copies<Plain<double>>, add_lines<Plain<double>>};
+    default: return {};
   }
 }
 

@@ -54,11 +54,17 @@ using FindFold = Folds(Op op, Number from, Number to);
 // Adds to row i of `totals` the dense row at src + offsets[i] + c * copies.src, for each copy c in order, in the type
 // that `from` is combined in. There are loops for real floats only.
 // The length of a row is 1, or at least kMostLanes. Both arrays have room for that many more elements.
-// Single elements whose copies lie end to end may have 8 or 32 subtotals, as in distcomm/plan/runs.py.
 constexpr int kMostLanes = 8;
-using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies,
-                       int subtotals);
-using FindAddCopies = AddCopies*(Number from);
+using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies);
+// Adds to element i of `totals` one part's sum, as in distcomm/plan/runs.py. Its copies lie end to end in each of the
+// lines from src + offsets[i] on, and have 8 or 32 subtotals.
+using AddLines = void(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim lines, int64_t copies,
+                      int subtotals);
+struct Sums {
+  AddCopies* copies = nullptr;
+  AddLines* lines = nullptr;
+};
+using FindSums = Sums(Number from);
 
 using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming);
 
