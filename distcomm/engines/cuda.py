@@ -12,7 +12,7 @@ import numpy as np
 
 from distcomm import _native
 from distcomm.dtypes import element_number, element_size
-from distcomm.engines.cuda_rows import RIDING, Rows
+from distcomm.engines.cuda_rows import Rows
 from distcomm.engines.cuda_sums import lay_out
 from distcomm.engines.streams import cupy_stream
 from distcomm.plan.runs import Run, Sum
@@ -20,6 +20,7 @@ from distcomm.tensors.libraries import load_cupy
 
 ABSOLUTE = -1  # a slot whose offsets are addresses
 _THREADS = _native.GPU_THREADS
+_RIDING = 1 << 48  # a bit of every kernel's variant
 _MAX_STREAMS = 16
 _EACH_THREADS_STREAM = 2  # a handle that means another stream on every thread
 _NO_CONTEXT = 201  # the driver's status
@@ -85,12 +86,13 @@ class Addresses:
 class Table:
     """It belongs to the GPU that is current when it first runs or is pinned.
 
-    If its words are `riding`, they travel with each launch. If launches write them, no two streams may share them.
+    If launches write its words, no two streams may share them.
     """
 
-    def __init__(self, name: str, variant: int, words: Any, blocks: int, riding: bool = False, written: bool = False):
-        self._source, self._blocks, self._words, self.written = (name, variant), blocks, words, written
-        self._rows = None if riding else Resident(words, written)
+    def __init__(self, name: str, variant: int, words: Any, blocks: int, written: bool = False) -> None:
+        self._source, self._blocks, self.written = (name, variant), blocks, written
+        self._words = np.asarray(words, np.int64)
+        self._rows = None if variant & _RIDING else Resident(self._words, written)
 
     @cached_property
     def _launch(self) -> Callable[[int, int, int, bytes], int]:
@@ -127,16 +129,24 @@ class Table:
         return True
 
 
+def _can_ride(words: Sequence[int], runs: Sequence[Run]) -> bool:
+    """Whether a launch can carry the table in place of its last addresses, which spares each block some loads."""
+    room = _native.RIDING_WORDS
+    return len(words) <= room and all(max(run.src, run.dst) < _native.FEW_ADDRESSES - room for run in runs)
+
+
 def copy_table(runs: Sequence[Run]) -> Table:
     rows = Rows(runs)
-    if lone := rows.lone_row():
-        return Table("copy", rows.variant | RIDING, np.array(lone, np.int64), rows.blocks, riding=True)
+    if (row := rows.lone_row()) and _can_ride(row, runs):
+        return Table("copy", rows.variant | _RIDING, row, rows.blocks)
     return Table("copy", rows.variant, rows.table(), rows.blocks)
 
 
 def sum_table(total: Sum) -> Table:
     variant, words, blocks, scratch = lay_out(total)
-    return Table("sum", variant, np.concatenate([words, np.zeros(scratch, np.int64)]), blocks, written=scratch > 0)
+    if scratch:
+        return Table("sum", variant, np.pad(words, (0, scratch)), blocks, written=True)
+    return Table("sum", variant | _RIDING * _can_ride(words, [total.run]), words, blocks)
 
 
 def fold_table(
@@ -145,4 +155,4 @@ def fold_table(
     """All addresses are in staging memory, where whole vectors may be read and written past the last element."""
     words = [target, count, op, writes, divisor, len(sources), *sources]
     blocks = -(-count * element_size(reads) // (16 * _THREADS))
-    return Table("fold", element_number(reads), np.array(words, np.int64), blocks)
+    return Table("fold", element_number(reads), words, blocks)

@@ -12,7 +12,6 @@ from distcomm.engines.cuda_walks import VECTOR, flat_dims, grain_of, is_walk, wa
 from distcomm.plan.runs import DST, SRC, Dim, Run, in_order, merge
 
 _DENSE, _STRIDED, _PIECES, _CAST, _WEAVE, _UNWEAVE = range(6)
-RIDING = 1 << 48  # a bit of the variant
 _BLOCK_BYTES = 16 << 10
 _ENOUGH_BLOCKS = 640  # which a large GPU runs at once; a smaller table gets shorter blocks
 _THREADS = _native.GPU_THREADS
@@ -90,11 +89,9 @@ class Rows:
         entries = np.repeat(self._starts, counts) + self.blocks + (numbers << 32)
         return np.concatenate([entries[order], *self._words, [0] * _PADDING], dtype=np.int64)
 
-    def lone_row(self) -> tuple[int, ...] | None:
-        """The only row, if a launch can carry it in place of later addresses. That spares each block two loads."""
-        row, *others = self._words or [()]
-        fits = row and not others and len(row) <= _native.RIDING_WORDS and row[0] in (_DENSE, _STRIDED)
-        return row if fits and max(row[1], row[3]) < _native.FEW_ADDRESSES - _native.RIDING_WORDS else None
+    def lone_row(self) -> Sequence[int] | None:
+        """A table of one row needs no entries."""
+        return self._words[0] if len(self._words) == 1 else None
 
     def _block_bytes(self, unit: int, fan: int = 1) -> int:
         """What a block reads: as many of `unit` for each of its threads."""

@@ -10,7 +10,8 @@ from distcomm.engines.cuda_walks import flat_dims, grain_of, is_walk, walk
 from distcomm.plan.runs import SRC, Sum, merge
 
 _THREADS = _native.GPU_THREADS
-_IN_TEAMS, _SHORT_CHAINS, _TEAM_LOADS, _ALONE_ELEMENTS, _FETCHED_WORDS = 256, 512, 16, 8, 64  # as in kernels/sum.cu
+_IN_TEAMS, _SHORT_CHAINS, _EVEN_STEPS = 256, 512, 1024  # these and the next are as in kernels/sum.cu
+_TEAM_LOADS, _ALONE_ELEMENTS, _FETCHED_WORDS = 16, 8, 64
 _ENOUGH_BLOCKS, _ENOUGH_THREADS = 512, 1 << 17  # to keep a large GPU's memory busy
 _SECTOR = 32  # bytes that memory gives at once
 
@@ -51,7 +52,8 @@ def _in_teams(total: Sum, count: int, head: list[int], number: int) -> Layout:
     fields = [width, subtotals, left, turns, parts, stride, grain_of(run.dims + copies) if walks else 0]
     words = _with_lists(head + fields, [*lists, _part_list(lines, turns, parts), []])
     short = terms <= _THREADS // (width * subtotals) * _TEAM_LOADS // 2
-    variant, groups = number + _IN_TEAMS + short * _SHORT_CHAINS, -(-count // width)
+    even = len(dealt) <= 1 and len(total.lines) <= 1
+    variant, groups = number + _IN_TEAMS + short * _SHORT_CHAINS + even * _EVEN_STEPS, -(-count // width)
     if parts == 1:
         return Layout(variant, words + [0] * _FETCHED_WORDS, min(groups, 2 * _ENOUGH_BLOCKS))
     scratch = (parts * count + 3) * element_size(total.partial) + 4 * groups

@@ -11,7 +11,6 @@ enum Way { kDense, kStrided, kPieces, kCast, kWeave, kUnweave };
 // VARIANT has a bit for each way and word size that the table uses. The code for the others is left out, which spares
 // most of the compiling, and registers.
 DEVICE constexpr bool used(int way, int size = 1) { return (u64)VARIANT >> 8 * way & size; }
-constexpr bool kRiding = (u64)VARIANT >> 48;  // the table is one row, which comes with the addresses
 
 struct Head {
   i64 way, src_slot, src_offset, dst_slot, dst_offset;

@@ -9,13 +9,14 @@ typedef unsigned char u8;
 #define DEVICE static __device__ __forceinline__
 
 constexpr int kThreads = 256;
+constexpr bool kRiding = (u64)VARIANT >> 48;  // whether the table comes with the addresses
 
 // Where a call's tensors lie, by slot, as native/gpu_launch.h passes it.
 struct Addresses {
   char* const* many;  // or null
   char* few[64];
 
-  __device__ __forceinline__ const i64* riders() const { return (const i64*)(few + 32); }  // a table that travels there
+  __device__ __forceinline__ const i64* riders() const { return (const i64*)(few + 32); }
 };
 #if __CUDA_ARCH__ >= 700
 #define NOT_COPIED __grid_constant__

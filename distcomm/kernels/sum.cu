@@ -3,7 +3,7 @@
 #include "places.cuh"
 #include "numbers.cuh"
 
-constexpr int kInTeams = 256, kShortChains = 512, kNumber = VARIANT % kInTeams;
+constexpr int kInTeams = 256, kShortChains = 512, kEvenSteps = 1024, kNumber = VARIANT % kInTeams;
 constexpr int kFetchedWords = 64;  // the table has at least as many
 
 struct Sum {
@@ -61,82 +61,115 @@ DEVICE void sum_alone(const Alone& table, char* dst, const char* src) {
   }
 }
 
+// What changes no sum, not even -0.
+template <class T>
+DEVICE T nothing(T) { return {}; }
+DEVICE float nothing(float) { return -0.f; }
+DEVICE double nothing(double) { return -0.; }
+template <class T>
+DEVICE Complex<T> nothing(Complex<T>) { return {nothing(T{}), nothing(T{})}; }
+
+template <class Total, int N>
+struct alignas(16) Batch {
+  Total terms[N];
+};
+
 // A chain's additions must follow each other, but its loads need not. So each chain has a team of threads that put its
-// terms in shared memory, and the first of them adds those up while the next terms are on their way.
-template <class Total>
+// terms in shared memory, a batch each, and the first of them adds those up while the next terms are on their way.
+template <class Total, int N>
 struct Team {
   int member, members;
-  Total* terms;
+  Batch<Total, N>* batches;
 
-  // Every thread of the block calls this, with the same range. load(held, term) reads every `members`-th from there.
-  template <class T, int N, class Index, class Load>
+  // Every thread of the block calls this, with the same range. load(held, term) reads N terms from there on, and may
+  // read anything in place of those past the end.
+  template <class T, class Index, class Load>
   __device__ __forceinline__ Total add(Index begin, Index end, bool active, Load load) const {
-    T held[N] = {};
-    Total total{};
-#pragma unroll 1
-    for (Index next = begin, added = begin; added < end; added = min(next, end), next += N * members) {
-      const int some = min(next, end) - added;
-      if (active && next + member < end) load(held, next + member);
-      if (active && member == 0 && some) {
-        total = added > begin ? combine(kSum, total, terms[0]) : terms[0];
-#pragma unroll 8
-        for (int term = 1; term < some; ++term) total = combine(kSum, total, terms[term]);
-      }
-      if (next >= end) break;
-      if (members > 1 && some) __syncthreads();
+    Total total = begin < end ? nothing(Total{}) : Total{};
+    auto add_batches = [&](int count) {
+#pragma unroll 2
+      for (int at = 0; at < count; ++at) {
+        const Batch<Total, N> batch = batches[at];
 #pragma unroll
-      for (int k = 0; k < N; ++k)
-        if (active) terms[k * members + member] = widen(held[k]);
+        for (int k = 0; k < N; ++k) total = combine(kSum, total, batch.terms[k]);
+      }
+    };
+    int count = 0;
+#pragma unroll 1
+    for (Index next = begin; next < end; next += N * members) {
+      T held[N];
+      load(held, next + N * member);
+      add_batches(count);
+      if (members > 1 && next > begin) __syncthreads();
+      const int some = min(end - next, Index(N * members));
+      Batch<Total, N> batch;
+#pragma unroll
+      for (int k = 0; k < N; ++k) batch.terms[k] = k < some - N * member ? widen(held[k]) : nothing(total);
+      if (active) batches[member] = batch;
+      count = active && member == 0 ? (some + N - 1) / N : 0;
       if (members > 1) __syncthreads();
     }
+    add_batches(count);
     return total;
   }
 };
 
-// The sum that subtotal `own` of an element makes of one kind of term.
-template <class T, int N, bool kWalks, class Total>
-DEVICE Total add_terms(const InTeams& table, const Part& part, int kind, const Team<Total>& team, const char* src, int own, bool active) {
+// The sum that subtotal `own` of an element makes of one kind of term. An inactive thread must be given a real chain.
+template <class T, bool kWalks, class Total, int N>
+DEVICE Total add_terms(const InTeams& table, const Part& part, int kind, const Team<Total, N>& team, const char* src, int own, bool active) {
   if constexpr (kWalks) {
-    constexpr int kAtOnce = N < 4 ? N : 4;  // places, which take registers
     const Walk& walk = *table.at<Walk>(table.term_walks[kind]);
-    const u32 end = part.terms[kind][1];
+    const u32 end = part.terms[kind][1], step = walk.src_step;
     src += (kind * table.turns * table.subtotals + own) * table.stride;
-    return team.template add<T, N, u32>(part.terms[kind][0], end, active, [&](T* held, u32 term) {
+    __builtin_assume(__isGlobal(src));
+    return team.template add<T, u32>(part.terms[kind][0], end, active, [&](T* held, u32 first) {
+      auto term = [&](int k) { return min(first + k, end - 1); };
+      if constexpr (VARIANT & kEvenSteps) {
 #pragma unroll
-      for (int k = 0; k < N; k += kAtOnce) {
-        const Places<kAtOnce> at(walk, [&](int more) { return min(term + (k + more) * team.members, end - 1); });
+        for (int k = 0; k < N; ++k) held[k] = *(const T*)(src + int(term(k) * step));
+      } else {
+        const Places<N> at(walk, term);
 #pragma unroll
-        for (int more = 0; more < kAtOnce; ++more) held[k + more] = *(const T*)(src + (int)at.src[more]);
+        for (int k = 0; k < N; ++k) held[k] = *(const T*)(src + (int)at.src[k]);
       }
     });
   } else {
-    return team.template add<T, 1, u64>(part.terms[kind][0], part.terms[kind][1], active, [&](T* held, u64 term) {
-      const u64 line = kind ? term : term / table.turns, turn = kind ? (term + 1) * table.turns : term;
+    return team.template add<T, u64>(part.terms[kind][0], part.terms[kind][1], active, [&](T* held, u64 first) {
+      const u64 term = min(first, (u64)part.terms[kind][1] - 1), line = kind ? term : term / table.turns, turn = kind ? (term + 1) * table.turns : term;
       *held = read<T>(src + offsets(table.at<i64>(table.copy_axes), turn * table.subtotals + line * table.left + own).src);
     });
   }
 }
 
-// Whether this is the last of `blocks` to get here. It then sees what they have fenced, and the counter is 0 again.
+DEVICE void fence() {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#else
+  __threadfence();
+#endif
+}
+
+// Whether this is the last of `blocks` to get here. It then sees what they have written, and the counter is 0 again.
 DEVICE bool arrives_last(u32* counter, u32 blocks) {
   __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1;
-  if (last) __threadfence();
+  const bool last = threadIdx.x == 0 && (fence(), atomicInc(counter, blocks - 1)) == blocks - 1;
+  if (last) fence();
   return __syncthreads_or(last);
 }
 
 // A block takes one part of `width` elements at a time. The scratch holds each part's sums, and then the counters.
 template <class T, int N, bool kWalks, class Total>
-DEVICE void sum_in_teams(const InTeams& table, char* dst, const char* src, Total* terms, Total (*sums)[kThreads]) {
+DEVICE void sum_in_teams(const InTeams& table, char* dst, const char* src, uint4* shared, Total (*sums)[kThreads]) {
   const u32 subtotals = table.subtotals, teams = table.width * subtotals, number = threadIdx.x % teams, own = number % subtotals;
   const int members = kThreads / teams;
-  const Team<Total> team{int(threadIdx.x / teams), members, terms + number * (N * members + 1)};  // padded over the banks
+  const int pitch = members * sizeof(Batch<Total, N>) / 16 | 1;  // an odd one spreads the teams over the banks
+  const Team<Total, N> team{int(threadIdx.x / teams), members, (Batch<Total, N>*)(shared + number * pitch)};
   const u32 parts = table.parts, blocks = gridDim.x / parts;
   const Part& part = table.at<Part>(table.part_list)[blockIdx.x / blocks];
 #pragma unroll 1
   for (u64 begin = blockIdx.x % blocks * table.width; begin < table.count; begin += blocks * table.width) {
-    const u64 index = begin + number / subtotals;
-    const bool active = index < table.count && team.member < members, leads = active && team.member == 0 && own == 0;
+    const u64 index = min(begin + number / subtotals, (u64)table.count - 1);
+    const bool active = begin + number / subtotals == index && team.member < members, leads = active && team.member == 0 && own == 0;
     auto place = [&]() -> Offsets {
       if (!kWalks) return offsets(table.at<i64>(table.element_axes), index);
       const Places<1> at(*table.at<Walk>(table.element_walk), [&](int) { return index; });
@@ -145,7 +178,8 @@ DEVICE void sum_in_teams(const InTeams& table, char* dst, const char* src, Total
     const u32 left = part.terms[1][1] > part.terms[1][0] ? table.left : 0;
 #pragma unroll 1
     for (int kind = 0; kind <= (left > 0); ++kind) {
-      const Total sum = add_terms<T, N, kWalks>(table, part, kind, team, src + place().src, own, active && (!kind || own < left));
+      const bool has_one = !kind || own < left;
+      const Total sum = add_terms<T, kWalks>(table, part, kind, team, src + place().src, has_one * own, active && has_one);
       if (team.member == 0) sums[kind][number] = sum;
       __syncthreads();
     }
@@ -159,11 +193,11 @@ DEVICE void sum_in_teams(const InTeams& table, char* dst, const char* src, Total
     if (parts > 1) {  // then each block has one turn of this loop
       const u32 count = table.count;
       Total* scratch = table.at<Total>(table.scratch);
-      if (leads) scratch[blockIdx.x / blocks * count + index] = total, __threadfence();
+      if (leads) scratch[blockIdx.x / blocks * count + index] = total;
       if (!arrives_last((u32*)(scratch + (parts * count + 3) / 4 * 4) + blockIdx.x % blocks, parts)) return;
-      total = team.template add<Total, N, u32>(0, parts, active && own == 0, [&](Total* held, u32 first) {
+      total = team.template add<Total, u32>(0, parts, active && own == 0, [&](Total* held, u32 first) {
 #pragma unroll
-        for (int k = 0; k < N; ++k) held[k] = scratch[min(first + k * members, parts - 1) * count + (u32)index];
+        for (int k = 0; k < N; ++k) held[k] = scratch[min(first + k, parts - 1) * count + (u32)index];
       });
     }
     if (leads) write(dst + place().dst, rounded<T>(total));
@@ -175,21 +209,23 @@ template <class T>
 DEVICE void sum_in_teams(const InTeams& table, char* dst, const char* src) {
   using Total = decltype(widen(T{}));
   constexpr int N = (sizeof(Total) <= 4 ? 16 : 64 / sizeof(Total)) / (VARIANT & kShortChains ? 2 : 1);  // loads in flight
-  __shared__ Total terms[(N + 1) * kThreads], sums[2][kThreads];
+  __shared__ uint4 shared[(sizeof(Batch<Total, N>) / 16 + 1) * kThreads];
+  __shared__ Total sums[2][kThreads];
   if (table.grain && (table.grain | (u64)src) % alignof(T) == 0)
-    sum_in_teams<T, N, true>(table, dst, src, terms, sums);
+    sum_in_teams<T, N, true>(table, dst, src, shared, sums);
   else
-    sum_in_teams<T, 1, false>(table, dst, src, terms, sums);
+    sum_in_teams<T, 1, false>(table, dst, src, shared, sums);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 4) distcomm_sum(Sum* table, const NOT_COPIED Addresses addresses) {
-  if (VARIANT >= kInTeams) fetch_words((const i64*)table, kFetchedWords);
+extern "C" __global__ void __launch_bounds__(kThreads, 4) distcomm_sum(Sum* resident, const NOT_COPIED Addresses addresses) {
+  const Sum* table = kRiding ? (const Sum*)addresses.riders() : resident;
+  if (VARIANT & kInTeams) fetch_words((const i64*)table, kFetchedWords);
   char* dst = locate(addresses, table->dst_slot, table->dst_offset);
   const char* src = locate(addresses, table->src_slot, table->src_offset);
   if (!dst) return;
   auto visit = [&](auto value) {
     using T = decltype(value);
-    if constexpr (VARIANT >= kInTeams)
+    if constexpr (VARIANT & kInTeams)
       sum_in_teams<T>(*(const InTeams*)table, dst, src);
     else if (const Alone& alone = *(const Alone*)table; (alone.grain | (u64)dst | (u64)src) % alignof(T))
       sum_alone<T, false>(alone, dst, src);

@@ -294,7 +294,7 @@ def _parts(chains: int, lines: int, turns: int) -> int:
     """Enough to keep a GPU busy, where there are few chains of additions and those are long."""
     if lines * turns <= 512:
         return 1
-    parts = max(1, min(256, (1 << 14) // chains, -(-lines * turns // 256)))
+    parts = max(1, min(512, (1 << 14) // chains, -(-lines * turns // 256)))
     return parts if parts <= lines else parts // lines * lines
 
 

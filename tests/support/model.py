@@ -138,7 +138,7 @@ def tile_grad(grad, shape, repeats):
 
 def _parts_of_sum(lines, subtotals):
     count, turns = len(lines), lines.shape[1] // subtotals
-    most = min(256, 2**14 // (subtotals * lines.shape[2]), math.ceil(count * turns / 256))
+    most = min(512, 2**14 // (subtotals * lines.shape[2]), math.ceil(count * turns / 256))
     if count * turns <= 512 or most < 2:
         return [lines]
     if most <= count:
