@@ -1,13 +1,15 @@
 """Runs a pipeline's stages as segments, each one program with at most one collective."""
 
 import os
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from distcomm import _native
 from distcomm.engines.streams import Handoff
+from distcomm.errors import DistcommError
 from distcomm.group.calls import Call, Calls, hold_out, read_call
-from distcomm.group.work import Work, Worker
+from distcomm.group.work import Work, Worker, failed_work, finished_work
 from distcomm.local import bind_local, finish_local, run_local
 from distcomm.plan.collectives import COLLECTIVES
 from distcomm.plan.compose import Stages, wanted_out
@@ -143,22 +145,36 @@ class Bound:
         self._tensors, self._result = first.binding.tensors, first.result
         self._wire = calls.member.wire if calls else None
 
+    def _cut_short(self, shortcut: _native.Shortcut) -> bool:
+        """Whether that has run the step."""
+        call = self._links[0].call
+        try:
+            if shortcut.run(self._wire, self._tensors):
+                return True
+        except BaseException as error:
+            raise (self._calls.interrupted(call.stages, error, self) if self._calls else error) from None
+        refused, self._tensors.refused = self._tensors.refused, False
+        call.tensors.refused = refused
+        return False
+
     def now(self) -> Tree:
+        if self._shortcut and self._cut_short(self._shortcut):
+            return self._result
         first = self._links[0]
-        if self._shortcut:
-            try:
-                if self._shortcut.run(self._wire, self._tensors):
-                    return self._result
-            except BaseException as error:
-                raise (self._calls.interrupted(first.call.stages, error, self) if self._calls else error) from None
-            refused, self._tensors.refused = self._tensors.refused, False
-            first.call.tensors.refused = refused
         call = first.read(first.given, later=False)
         return self._calls.member.now(lambda: self._run(call)) if self._calls else first.run(call)
 
     def later(self) -> Work:
+        if self._shortcut and self._calls:
+            self._calls.member.check_threads()
+            try:
+                if self._shortcut.is_due(self._wire) and self._cut_short(self._shortcut):
+                    return finished_work(lambda: self._result)
+            except DistcommError as error:
+                return failed_work(error)
         call = self._links[0].read(self._links[0].given, later=True)
-        return (self._calls.member.later if self._calls else _local_worker.submit)(lambda: self._run(call))
+        job = partial(self._run, call)
+        return self._calls.member.later(job, on_host=call.on_host) if self._calls else _local_worker.submit(job)
 
     def _run(self, call: Call) -> Tree:
         tree = self._links[0].run(call)

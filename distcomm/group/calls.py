@@ -18,6 +18,7 @@ from distcomm.group.agreement import Descriptions, check_failures, check_same, d
 from distcomm.group.exchange import CollectiveProgram
 from distcomm.group.gpu import GpuSite, GpuUnavailable, gpu_range
 from distcomm.group.member import Member
+from distcomm.group.work import Work, failed_work, finished_work
 from distcomm.local import call_name
 from distcomm.plan.arguments import frozen
 from distcomm.plan.collectives import Gathering
@@ -45,15 +46,22 @@ class Call(NamedTuple):
     failure: Exception | None = None  # found before the trees were read
     callers_out: Tree = None  # if `out` is a snapshot of it
 
+    @property
+    def on_host(self) -> bool:
+        return self.tensors.cupy_device == self.tensors.torch_device == HOST
+
     def returned(self, result: Tree) -> Tree:
         return result if self.callers_out is None else self.callers_out
 
 
 def read_call(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None, later: bool = False) -> Call:
-    """A call that runs `later` keeps the lists and dicts as they are now."""
-    tensors = _native.Tensors(stages, x, out)
-    if not later:
-        return Call(stages, x, out, tensors, workspace)
+    call = Call(stages, x, out, _native.Tensors(stages, x, out), workspace)
+    return _for_later(call) if later else call
+
+
+def _for_later(call: Call) -> Call:
+    """Keeps the lists and dicts as they are now."""
+    stages, x, out, tensors, workspace = call[:5]
     if not tensors.complete:
         try:
             read_views(tensors, x, out)
@@ -101,13 +109,23 @@ class Calls:
 
     def collective(self, stages: Stages, x: Tree, out: Tree, async_op: bool, workspace: Workspace | None = None) -> Any:
         if async_op:
-            call = read_call(stages, x, out, workspace, later=True)
-            return self.member.later(partial(self.perform, call), new_results=out is None)
+            return self._issue(stages, x, out, workspace)
         try:
             found = self.shortcuts.replay(stages, x, out)
         except BaseException as error:
             return self.resume(stages, x, out, error)
         return self.resume(stages, x, out, found, workspace) if type(found) is _Tensors else found
+
+    def _issue(self, stages: Stages, x: Tree, out: Tree, workspace: Workspace | None) -> Work:
+        self.member.check_threads()
+        try:
+            found = self.shortcuts.replay(stages, x, out, True)
+        except BaseException as error:
+            return failed_work(self.interrupted(stages, error, x, out, self.shortcuts.interrupted))
+        if type(found) is not _Tensors:
+            return finished_work(lambda: found)
+        call = _for_later(Call(stages, x, out, found, workspace))
+        return self.member.later(partial(self.perform, call), out is None, call.on_host)
 
     def resume(
         self,

@@ -21,7 +21,6 @@ from distcomm.tensors.view import HOST
 from distcomm.transports.mpi import FIRST_USER_TAG
 
 _Begun = _native.Begun
-_HANDING_OVER = 50e-6  # seconds, for which an async send is better left on its caller's thread
 _Sent = tuple[Tree, Any]  # the tree and its destination
 _Received = tuple[Any, Tree]  # the source and `out`
 
@@ -59,7 +58,7 @@ class Messenger:
                 self._driver.read_notes_now_and_then()
             begun = None
             if self._replay and not (async_op and received) and not (sent and self._presence.left):
-                begun = self._replay(sent, received, tag, _HANDING_OVER if async_op else WATCH_EVERY)
+                begun = self._replay(sent, received, tag, _native.HANDING_OVER if async_op else WATCH_EVERY)
                 if type(begun) is not _Begun:
                     return finished_work(lambda: None) if async_op else begun
         except BaseException as error:

@@ -26,6 +26,17 @@ nb::object BlueprintCalls::shortcut(const Call& call) {
   return result;
 }
 
+// Only the first round, since other lengths may make the call a long one.
+nb::object BlueprintCalls::shortcut_if_due(const Call& call) {
+  const auto cached = plans_.find(call.tensors.signature);
+  if (!cached || !is_due(cached->exchange, wire_)) return {};
+  const Running running(wire_);
+  nb::object result = run(cached, call).result;
+  call.tensors.refused = !result;
+  wire_.finished += bool(result);
+  return result;
+}
+
 // Every rank must count the same header rounds: two that fail, or else one more after a comparison that succeeded.
 BlueprintCalls::Outcome BlueprintCalls::negotiate(const Call& call, bool refused) {
   if (const auto cached = refused || call.stages.is_none() ? nullptr : plans_.find(call.tensors.signature)) {

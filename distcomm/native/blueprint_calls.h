@@ -30,6 +30,7 @@ class BlueprintCalls : public NewCalls {
   Outcome negotiate(const Call& call, bool refused);
   // The same for a new call, unless another is under way.
   nb::object shortcut(const Call& call) override;
+  nb::object shortcut_if_due(const Call& call) override;
   void clear() { plans_.clear(), blueprints_.clear(); }
 
  private:

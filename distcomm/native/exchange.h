@@ -24,6 +24,8 @@ class Exchange {
   // False if the header round failed; no output has been touched then.
   // `in_place` says that outputs share memory with inputs, so that MPI may be lent neither, if those change.
   bool run(Wire& wire, Addresses addresses, bool in_place) const;
+  // Whether it takes about as long as a change of thread, or less. Other ranks may have more to move, which shows in the rounds.
+  bool is_short() const { return touched_bytes_ <= 4 << 20 && rounds_ <= 8; }
 
  private:
   class Pass;

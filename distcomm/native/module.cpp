@@ -36,6 +36,7 @@ NB_MODULE(_native, m) {
   m.attr("BESIDE_BANKS") = kBesideBanks;
   m.attr("FEW_ADDRESSES") = kFewAddresses;
   m.attr("RIDING_WORDS") = kRidingWords;
+  m.attr("HANDING_OVER") = kHandingOver;
   m.attr("GPU_THREADS") = kGpuThreads;
   m.attr("IS_AMD") = is_amd();
   m.attr("IS_ZEN1") = is_zen1();
@@ -123,6 +124,7 @@ NB_MODULE(_native, m) {
             });
       })
       .def("agree", agree)
+      .def("meet", [](Wire& self) { return self.meet(kHandingOver); })
       .def_rw("finished", &Wire::finished)
       .def_prop_ro("waited", [](Wire& self) { return self.waiter().waited; })
       .def_ro("running", &Wire::running)
@@ -158,13 +160,14 @@ NB_MODULE(_native, m) {
   nb::class_<Shortcut>(m, "Shortcut")
       .def(nb::init<std::shared_ptr<OverlapCheck>, Shortcut::Job, nb::object, nb::object>(), "check"_a, "job"_a,
            "allocate"_a.none(), "finish"_a.none())
-      .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a);
+      .def("run", &Shortcut::run, "wire"_a.none(), "tensors"_a)
+      .def("is_due", &Shortcut::is_due, "wire"_a.none());
 
   nb::class_<Shortcuts>(m, "Shortcuts")
       .def(nb::init<Wire*, NewCalls*>(), "wire"_a.none(), "new_calls"_a.none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("put", &Shortcuts::put, "signature"_a, "shortcut"_a.none())
       .def("drop", &Shortcuts::drop)
-      .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none())
+      .def("replay", &Shortcuts::replay, "arguments"_a, "inputs"_a.none(), "outputs"_a.none(), "async_op"_a = false)
       .def_ro("interrupted", &Shortcuts::interrupted);
 
   nb::class_<Cargo>(m, "Cargo").def("__init__", [](Cargo* self, nb::handle parts, nb::bytes description) {

@@ -14,6 +14,7 @@ class NewCalls {
   };
   virtual ~NewCalls() = default;
   virtual nb::object shortcut(const Call& call) = 0;  // gives the result, or null
+  virtual nb::object shortcut_if_due(const Call&) { return {}; }  // the same for an async call; see rounds.h
 
  protected:
   static bool is_one_stage_on_host(const Call& call);

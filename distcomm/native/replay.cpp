@@ -50,6 +50,11 @@ bool Shortcut::run(Wire* wire, Tensors& tensors) const {
   return !tensors.refused;
 }
 
+bool Shortcut::is_due(Wire* wire) const {
+  const auto* exchange = std::get_if<std::shared_ptr<Exchange>>(&job);
+  return exchange && wire && distcomm::is_due(**exchange, *wire);
+}
+
 nb::object Shortcut::prepare(Tensors& tensors, nb::handle out) const {
   const bool allocates = !allocate.is_none();
   nb::object result = allocates ? nb::steal(PyObject_CallNoArgs(allocate.ptr())) : nb::borrow(out);
@@ -80,17 +85,19 @@ nb::object Shortcuts::find(Hash signature) const {
   return found == by_signature_.end() || found->second.is_none() ? nb::object() : found->second;
 }
 
-nb::object Shortcuts::attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const {
-  const auto found = by_signature_.find(tensors.signature);
-  if (found == by_signature_.end()) return new_calls_ ? new_calls_->shortcut({arguments, inputs, outputs, tensors}) : nb::object();
+nb::object Shortcuts::attempt(const NewCalls::Call& call, bool async) const {
+  const auto found = by_signature_.find(call.tensors.signature);
+  if (found == by_signature_.end()) return !new_calls_ ? nb::object() : async ? new_calls_->shortcut_if_due(call) : new_calls_->shortcut(call);
   const nb::object held = found->second;
-  return held.is_none() ? nb::object() : nb::inst_ptr<Shortcut>(held)->call(wire_, tensors, outputs);
+  if (held.is_none()) return {};
+  const Shortcut& shortcut = *nb::inst_ptr<Shortcut>(held);
+  return async && !shortcut.is_due(wire_) ? nb::object() : shortcut.call(wire_, call.tensors, call.outputs);
 }
 
-nb::object Shortcuts::replay(nb::handle arguments, nb::handle inputs, nb::handle outputs) const {
+nb::object Shortcuts::replay(nb::handle arguments, nb::handle inputs, nb::handle outputs, bool async) const {
   Tensors tensors(arguments, inputs, outputs);
   try {
-    if (nb::object result = attempt(arguments, inputs, outputs, tensors)) return result;
+    if (nb::object result = attempt({arguments, inputs, outputs, tensors}, async)) return result;
   } catch (...) {
     if (wire_) interrupted = nb::cast(std::move(tensors));
     throw;

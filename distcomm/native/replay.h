@@ -25,6 +25,7 @@ struct Shortcut {
   nb::object allocate, finish;
 
   bool run(Wire* wire, Tensors& tensors) const;
+  bool is_due(Wire* wire) const;  // as in rounds.h
   // These give null if the call must take the way through Python, which knows what to do about any failure.
   nb::object prepare(Tensors& tensors, nb::handle out) const;  // `out`, or new arrays, which `tensors` gets too
   nb::object call(Wire* wire, Tensors& tensors, nb::handle out) const;
@@ -37,13 +38,14 @@ class Shortcuts {
   void put(nb::bytes signature, nb::object shortcut);
   void drop(nb::bytes signature);
   nb::object find(Hash signature) const;  // a Shortcut, or null
-  nb::object replay(nb::handle arguments, nb::handle inputs, nb::handle outputs) const;
+  // Gives the result, or else the call's Tensors. An async call is run only if it is due.
+  nb::object replay(nb::handle arguments, nb::handle inputs, nb::handle outputs, bool async = false) const;
 
   // The tensors of a collective that stopped half-way. An abandoned message may yet land in a result that it allocated.
   mutable nb::object interrupted = nb::none();
 
  private:
-  nb::object attempt(nb::handle arguments, nb::handle inputs, nb::handle outputs, Tensors& tensors) const;
+  nb::object attempt(const NewCalls::Call& call, bool async) const;
 
   Wire* wire_;
   NewCalls* new_calls_;

@@ -35,6 +35,14 @@ bool enter(Wire& wire, Body body) {
   }
 }
 
+// Waking the background thread and being woken by it takes about this long, so an async call may take as long instead.
+constexpr double kHandingOver = 50e-6;
+
+// Whether an async call had better run on its caller's thread, at once: it is short, and all ranks are there.
+inline bool is_due(const Exchange& exchange, Wire& wire) {
+  return !wire.claims && !wire.running && exchange.is_short() && wire.meet(kHandingOver);
+}
+
 inline bool agree(Wire& wire, uint64_t digest) {
   return enter(wire, [&] { return wire.agree(digest); });
 }

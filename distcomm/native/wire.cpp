@@ -35,6 +35,23 @@ void Wire::await_mates() {
   waiter_.until([&] { return (mate = first_behind(mate)) == layout_.mates; }, Waiter::kFlagSpins, bell());
 }
 
+bool Wire::meet(double seconds) {
+  if (!one_island()) return false;
+  std::atomic<uint64_t>& own = control(layout_.mate).meeting;
+  own.store(tick_ + 1, std::memory_order_relaxed);
+  const double end = Waiter::now() + (crowded() ? 0 : seconds);
+  for (int mate = 0; mate < layout_.mates;) {
+    const Control& other = control(mate);
+    if (std::max(other.meeting.load(std::memory_order_relaxed), other.ticks.load(std::memory_order_relaxed)) > tick_)
+      ++mate;
+    else if (Waiter::now() < end)
+      Waiter::relax();
+    else
+      return own.store(0, std::memory_order_relaxed), false;
+  }
+  return true;
+}
+
 void Wire::sample_distance() {
   if (layout_.mates == 1) return;
   const int mate = (layout_.mate + 1 + tick_ % (layout_.mates - 1)) % layout_.mates;

@@ -54,6 +54,9 @@ class Wire {
   int mate() const { return layout_.mate; }
   bool alone() const { return layout_.mates == 1; }
 
+  // Whether all ranks share this island, and enter their next call within `seconds`. This rank must then enter it at once.
+  bool meet(double seconds);
+
   // Ends this rank's writes of the tick, with release ordering.
   void publish(uint64_t digest = kRefusal);
   // Waits, with acquire ordering, until every mate has published as much as this rank.
@@ -90,6 +93,7 @@ class Wire {
   struct Control {
     std::atomic<uint64_t> ticks;
     std::atomic<uint64_t> digests[2];  // a mate is at most one tick ahead of the slowest reader
+    std::atomic<uint64_t> meeting;     // as `ticks` will be, while this rank waits in `meet`
     Bell bell;                         // the first mate's serves the island
     struct alignas(1024) {
       std::atomic<uint64_t> line;

@@ -11,13 +11,15 @@ from distcomm.tensors.view import View
 
 OPS = ("sum", "mean", "prod", "min", "max")
 
+_IMMUTABLE = {int, str, bool, type(None)}
+
 
 def frozen(value: Any, depth: int = 0) -> Any:
     """An argument as it is now, safe from later changes to its lists and arrays."""
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, list | tuple | range) and depth < 8:  # no valid argument is nested deeper
-        return tuple(frozen(item, depth + 1) for item in value)
+        return tuple([item if type(item) in _IMMUTABLE else frozen(item, depth + 1) for item in value])
     return value
 
 

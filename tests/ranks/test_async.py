@@ -1,6 +1,10 @@
+import contextlib
 import gc
+import signal
+import threading
 import time
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -48,6 +52,57 @@ def test_it_returns_before_the_peers_arrive(world, last, shared_folder):
         (shared_folder / str(world.rank)).touch()
     wait_until(work.done)
     assert len(work.wait()) == sum(range(world.size))
+
+
+@pytest.mark.parametrize("bound", [False, True], ids=["call", "bound step"])
+@pytest.mark.parametrize("length", [100, 1_000_000])
+def test_a_repeated_call_returns_before_the_peers_arrive(world, last, shared_folder, length, bound):
+    x, out = np.ones(length), np.zeros(length)
+    call = dc.Pipeline(world).all_reduce().bind(x, out=out) if bound else partial(world.all_reduce, x, out=out)
+    for turn in range(1, 30):
+        x[:] = turn
+        assert call(async_op=True).wait() is out and (out == turn * world.size).all()
+    x[:] = -1
+    if world.rank == last:
+        wait_until(lambda: len(list(shared_folder.iterdir())) == last)
+    work = call(async_op=True)
+    if world.rank != last:
+        assert not work.done()
+        (shared_folder / str(world.rank)).touch()
+    assert (work.wait() == -world.size).all()
+
+
+@pytest.mark.parametrize("length", [100, 1_000_000])
+def test_a_repeated_call_may_meet_another_one(world, last, length):
+    x = np.ones(length)
+    for turn in range(20):
+        longer = (turn % 4 == 3) * (length // 2)
+        own = np.ones(length + longer) if world.rank == last else x
+        assert len(world.all_gather(own, async_op=True).wait()) == length * world.size + longer
+        assert world.all_reduce(x, async_op=True).wait()[-1] == world.size
+        work = world.all_reduce(x, "max" if world.rank == last else "sum", async_op=True)
+        with pytest.raises(dc.MismatchError) if last else contextlib.nullcontext():
+            work.wait()
+
+
+def test_a_wait_for_a_late_rank_may_be_interrupted(world, last, shared_folder):
+    def interrupt(*_):
+        raise TimeoutError
+
+    x = np.ones(1_000_000)
+    world.all_reduce(x)
+    if world.rank == last:
+        wait_until(lambda: len(list(shared_folder.iterdir())) == last)
+        work = world.all_reduce(x, async_op=True)
+    else:
+        before = signal.signal(signal.SIGUSR2, interrupt)
+        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2]).start()
+        work = world.all_reduce(x, async_op=True)
+        with pytest.raises(TimeoutError):
+            work.wait()
+        signal.signal(signal.SIGUSR2, before)
+        (shared_folder / str(world.rank)).touch()
+    assert work.wait()[-1] == world.size
 
 
 def test_it_advances_while_the_caller_sleeps(world, device_kind, last, shared_folder):
