@@ -62,7 +62,8 @@ def _in_teams(total: Sum, count: int, head: list[int], number: int) -> Layout:
 
 def _part_list(lines: int, turns: int, parts: int) -> list[int]:
     across = min(parts, lines)
-    along, words = parts // across, []
+    along = parts // across
+    words: list[int] = []
     for first, end in pairwise(band * lines // across for band in range(across + 1)):
         starts = [first * turns + cut * turns // along for cut in range(along)]
         for begin, later in pairwise(starts):

@@ -113,7 +113,7 @@ class Worker:
         self._runner: int | None = None
 
     def submit(self, job: Callable[[], Any], new_results: bool = False, due: Callable[[], bool] | None = None) -> Work:
-        """If the job is next and `due` when somebody waits for it, that thread runs it, and spares two changes of thread."""
+        """If the job is next and `due` when somebody waits for it, it runs on that thread."""
         check_not_forked()
         work, grad_mode = Work(new_results), callers_grad_mode()
         work._hurry = due and partial(self._hurry, due)
