@@ -14,8 +14,8 @@ namespace {
 // Of a pipe, after which its reader is told. Short ones let the two work side by side; in a duplex both are busy anyway.
 constexpr int64_t kPiece = 64 << 10, kDuplexPiece = 256 << 10;
 // MPI has the kernel copy one dense tensor once. That is slow from the sender's cache, but from main memory it matches
-// two copies by ranks that are both busy.
-constexpr int64_t kMostPipedInDuplex = 32 << 20;
+// two copies by ranks that are both busy. Between chiplets the pipe itself passes through main memory.
+constexpr int64_t kMostPipedInDuplex = 32 << 20, kMostPipedFar = 12 << 20;
 constexpr int kUnwatchedChunks = 2;  // that go before a sender looks for its peer's notes
 
 }  // namespace
@@ -123,7 +123,8 @@ int64_t Sending::worth_enclosing() const {
 
 void Sending::send_letter() {
   const int64_t enclosed = letter_.enclosed_bytes = worth_enclosing();
-  const bool left_to_mpi = duplex_ && unmoved() > kMostPipedInDuplex && cursor(0).dense(unmoved());
+  const bool far = line_.pipes && Pipe::at(line_.pipes, 0).reader_is_far();
+  const bool left_to_mpi = duplex_ && unmoved() > (far ? kMostPipedFar : kMostPipedInDuplex) && cursor(0).dense(unmoved());
   const bool piped = line_.pipes && enclosed < unmoved() && !left_to_mpi;
   for (int number = 0; piped && !pipe() && number < Pipe::kPerRank; ++number)
     if (Pipe::at(line_.pipes, number).claim(letter_.bytes, letter_.start)) letter_.pipe = number;
