@@ -25,8 +25,13 @@ _Sent = tuple[Tree, Any]  # the tree and its destination
 _Received = tuple[Any, Tree]  # the source and `out`
 
 
+def _keeping(begun: _Begun | None, steps: Steps) -> Steps:
+    """The same steps. They keep `begun`, which would end its transfers if it were freed."""
+    return (yield from steps)
+
+
 def _loaded(begun: _Begun, sends: bool) -> Steps:
-    """The steps of a transfer that the shortcut has given its one load. They keep `begun`, which would end it."""
+    """The steps of a transfer that the shortcut has given its one load. They keep `begun` too."""
     yield from ()
     return None if sends else begun.finish()
 
@@ -35,7 +40,7 @@ class Messenger:
     def __init__(self, member: Member) -> None:
         self._member, self._presence, self._driver = member, member.presence, Driver(member)
         self._post, self._chunk_bytes = member.site.host.post, member.site.host.message_chunk
-        self._issuing = threading.RLock()
+        self._issuing, self._sent_last = threading.RLock(), False
         self._halves: PlanCache[Half] = PlanCache()
         mpi = member.channel.mpi
         self._max_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) - FIRST_USER_TAG
@@ -57,10 +62,11 @@ class Messenger:
             if sent:
                 self._driver.read_notes_now_and_then()
             begun = None
-            if self._replay and not (async_op and received) and not (sent and self._presence.left):
-                begun = self._replay(sent, received, tag, _native.HANDING_OVER if async_op else WATCH_EVERY)
+            may_change = async_op and received and isinstance(received[1], list | tuple | dict)
+            if self._replay and not may_change and not (sent and self._presence.left):
+                begun = self._replay(sent, received, tag, self._async_patience(sent) if async_op else WATCH_EVERY)
                 if type(begun) is not _Begun:
-                    return finished_work(lambda: None) if async_op else begun
+                    return finished_work(lambda: begun) if async_op else begun
         except BaseException as error:
             raise member.fail(name, error) from None
         work = Work(async_op and received is not None and received[1] is None)
@@ -75,6 +81,11 @@ class Messenger:
                 raise member.fail(name, error) from None
             work._finish(error=located(error, f"{name} on rank {member.rank}"))
         return work if async_op else work.wait()
+
+    def _async_patience(self, sent: _Sent | None) -> float:
+        """A recv waits a moment only after a send. Otherwise its message is probably the answer to the next call."""
+        follows_send, self._sent_last = self._sent_last, sent is not None
+        return _native.HANDING_OVER if sent or follows_send else 0
 
     def _start(
         self, call: MessageCall, tag: Any, sent: _Sent | None, received: _Received | None, begun: _Begun | None
@@ -100,7 +111,9 @@ class Messenger:
         elif received:
             held = hold_out(received[1])
             compiled = (begun.receiving if begun else None) or self._post.receive(source, tag, duplex)
-            call.add(False, source, tag, compiled, self._receiving(compiled, *held, received[1], source))
+            call.add(
+                False, source, tag, compiled, _keeping(begun, self._receiving(compiled, *held, received[1], source))
+            )
 
     def _send(self, x: Tree, out: Tree, to: int, tag: int, duplex: bool) -> tuple[_native.Transfer, Steps]:
         """Reads `x` now."""

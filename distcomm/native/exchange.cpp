@@ -319,7 +319,7 @@ bool Exchange::run(Wire& wire, Addresses addresses, bool in_place) const {
   bool unmapped = outgrows_cache && outputs_are_unmapped(addresses);
   if (wire.crowded() && std::exchange(unmapped, false))
     for (int64_t round = 0; round < rounds_; ++round) map_outputs(round, addresses);
-  const bool large = outgrows_cache && !unmapped;
+  const bool large = outgrows_cache && (!unmapped || (wire.alone() && new_pages_gain_from_streaming()));
   LoopScope scope(large);
   return Pass(*this, wire, addresses, in_place, large, unmapped, workspace).run(header_rides);
 }

@@ -42,4 +42,7 @@ static inline bool wide_words_gain_from_tiles() { return !is_amd(); }
 // From Zen 4 on, mapping a page before its turn costs more than the ranks' waits for each other's faults.
 static inline bool faults_gain_from_lockstep() { return !is_zen4_or_later(); }
 
+// Whether a rank that moves all its data through MPI should write past the cache even to a page that was just zeroed.
+static inline bool new_pages_gain_from_streaming() { return is_amd() && !is_zen1() && !is_zen4_or_later(); }
+
 }  // namespace distcomm

@@ -238,6 +238,24 @@ def test_a_repeated_call_whose_peer_is_late(world, late):
         assert_same(out, four_megabytes(2 * turn + 1 - world.rank))
 
 
+@pytest.mark.parametrize("length", [3, 40_000, 900_000])
+def test_repeated_async_messages_in_either_order(world, length):
+    to, source = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    for turn in range(24):
+        x, out = np.full(length, 100 * turn + world.rank), np.zeros(length, int) if turn % 2 else None
+        if turn % 3 == 0:
+            sending = receiving = world.sendrecv(x, to, source, out=out, async_op=True)
+        elif turn % 3 == 1:
+            receiving, sending = world.recv(source, out=out, async_op=True), world.send(x, to, async_op=True)
+        else:
+            sending = world.send(x, to, async_op=True)
+            world.barrier()  # the letter is then probably there
+            receiving = world.recv(source, out=out, async_op=True)
+        assert_same(receiving.wait(), np.full(length, 100 * turn + source))
+        assert out is None or receiving.wait() is out
+        sending.wait()
+
+
 def test_a_repeated_call_notices_a_new_overlap(world):
     after, before = neighbours(world)
     memory = np.zeros(1_000_000, np.int32)
