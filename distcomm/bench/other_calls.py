@@ -19,6 +19,8 @@ CALLS = (
     "send",
     "sendrecv",
     "async all_gather",
+    "async sendrecv",
+    "async recv, then send",
 )
 REWRITTEN = ("in place all_gather", "sendrecv")
 
@@ -43,6 +45,8 @@ def other_call(job: Job, name: str, length: int, rewritten: bool = False) -> Cas
         "send": inputs[0] if rank == 1 else None,
         "sendrecv": inputs[before],
         "async all_gather": inputs[:, 0],
+        "async sendrecv": inputs[before],
+        "async recv, then send": inputs[before],
     }
     expected = [] if (result := results[name]) is None else [result.flatten()]
     outputs = [np.empty_like(each) for each in expected]
@@ -59,6 +63,14 @@ def other_call(job: Job, name: str, length: int, rewritten: bool = False) -> Cas
     sent, part, received, both = (
         each if each is None else (job.mpi.buffer(each), job.mpi.FLOAT) for each in (x, shard, out, held)
     )
+
+    def receive_first() -> None:
+        for work in (world.recv(before, out=out, async_op=True), world.send(x, after, async_op=True)):
+            work.wait()
+
+    def requests() -> None:
+        job.mpi.Request.Waitall([comm.Irecv(received, before), comm.Isend(sent, after)])
+
     calls: dict[str, tuple[Call, Call]] = {
         "broadcast": (lambda: world.broadcast(held, out=held), partial(comm.Bcast, both)),
         "reduce": (lambda: world.reduce(x, out=out), partial(comm.Reduce, sent, received)),
@@ -81,6 +93,8 @@ def other_call(job: Job, name: str, length: int, rewritten: bool = False) -> Cas
             lambda: world.all_gather(shard, out=out, async_op=True).wait(),
             lambda: comm.Iallgather(part, received).Wait(),
         ),
+        "async sendrecv": (lambda: world.sendrecv(x, after, before, out=out, async_op=True).wait(), requests),
+        "async recv, then send": (receive_first, requests),
     }
     ours, peer = calls[name]
     floor = job.device.plain_copy(x.nbytes)
