@@ -55,8 +55,11 @@ TILES: list[tuple[Shape, Shape, str]] = [
     ((16, 32, 33), (4, 4, 8), "float16"),
     ((32, 32), (2, 2), "float32"),
 ]
-# Shape and repeats: the gradients of biases, which have very many copies.
-BIASES: list[tuple[Shape, Shape]] = [((1, 256), (100000, 1)), ((1, 64, 1, 1), (32, 1, 28, 28))]
+# The same, for gradients with very many copies.
+BIASES: list[tuple[Shape, Shape, str]] = [
+    ((1, 256), (100000, 1), "float32"),
+    ((1, 64, 1, 1), (32, 1, 28, 28), "float32"),
+]
 # Shape, count, axis and dtype.
 REPEATS: list[tuple[Shape, int, int, str]] = [
     ((2, 2048, 8, 128), 4, 2, "float16"),
@@ -210,7 +213,7 @@ def _kernels() -> Iterator[Entry]:
 
 def _sums_and_sequences() -> Iterator[Entry]:
     # NumPy rounds float16 sums as it goes, so only float32 has one right answer.
-    yield from _tiles(kernels.tile_grad, [(row[0], row[1], "float32") for row in (*TILES, *BIASES)])
+    yield from _tiles(kernels.tile_grad, [(shape, repeats, "float32") for shape, repeats, _ in TILES + BIASES])
     for row in RAGGED:
         size = "{} of {} up to {}x{}".format(*row)
         yield _entry(f"sequence_concat {size} same offsets", sequences.sequence_concat, *row, False, local=True)
