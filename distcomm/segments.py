@@ -1,7 +1,6 @@
 """Runs a pipeline's stages as segments, each one program with at most one collective."""
 
 import os
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -153,8 +152,8 @@ class Bound:
                 return True
         except BaseException as error:
             raise (self._calls.interrupted(call.stages, error, self) if self._calls else error) from None
-        refused, self._tensors.refused = self._tensors.refused, False
-        call.tensors.refused = refused
+        if self._tensors.refused:  # if not, the call's flag may be that of a run that is still queued
+            self._tensors.refused, call.tensors.refused = False, True
         return False
 
     def now(self) -> Tree:
@@ -173,8 +172,7 @@ class Bound:
             except DistcommError as error:
                 return failed_work(error)
         call = self._links[0].read(self._links[0].given, later=True)
-        job = partial(self._run, call)
-        return self._calls.member.later(job, on_host=call.on_host) if self._calls else _local_worker.submit(job)
+        return (self._calls.member.later if self._calls else _local_worker.submit)(lambda: self._run(call))
 
     def _run(self, call: Call) -> Tree:
         tree = self._links[0].run(call)

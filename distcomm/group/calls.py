@@ -46,10 +46,6 @@ class Call(NamedTuple):
     failure: Exception | None = None  # found before the trees were read
     callers_out: Tree = None  # if `out` is a snapshot of it
 
-    @property
-    def on_host(self) -> bool:
-        return self.tensors.cupy_device == self.tensors.torch_device == HOST
-
     def returned(self, result: Tree) -> Tree:
         return result if self.callers_out is None else self.callers_out
 
@@ -125,7 +121,7 @@ class Calls:
         if type(found) is not _Tensors:
             return finished_work(lambda: found)
         call = _for_later(Call(stages, x, out, found, workspace))
-        return self.member.later(partial(self.perform, call), out is None, call.on_host)
+        return self.member.later(partial(self.perform, call), new_results=out is None)
 
     def resume(
         self,

@@ -62,31 +62,31 @@ class Member:
         finally:
             self.wire.claims -= 1
 
-    def later(self, job: Callable[[], Any], new_results: bool = False, on_host: bool = False) -> Work:
+    def later(self, job: Callable[[], Any], new_results: bool = False) -> Work:
         check_not_forked()
         self.check_threads()
 
         def in_background() -> Any:
-            self.wire.wait_in_background(self._worker.is_own_thread())
+            self.wire.wait_in_background(True)
             try:
                 return self.now(job)
             finally:
                 self.wire.wait_in_background(False)
-                with self._state:
-                    self._queued -= 1
-                    self.wire.claims -= 1
 
         with self._state:
             if not self.closing and not self._ended:
                 self._queued += 1
                 self.wire.claims += 1
-                return self._worker.submit(in_background, new_results, self._is_due if on_host else None)
+                work = self._worker.submit(in_background, new_results)
+                work._on_done(self._dequeue)  # no sooner, or a later call could be done first
+                return work
         self.check_usable("an async call")
         raise DistcommError("an async call: this group is closed")
 
-    def _is_due(self) -> bool:
-        """A wait for other ranks is left to the background thread, so that interrupting `Work.wait` ends nothing."""
-        return self.wire.claims == self._queued and not self.wire.running and self.wire.meet()
+    def _dequeue(self) -> None:
+        with self._state:
+            self._queued -= 1
+            self.wire.claims -= 1
 
     def fail(self, call: str, cause: BaseException, *in_use: object) -> BaseException:
         """Ends the group, since a call stopped half-way. Gives the error to raise."""

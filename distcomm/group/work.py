@@ -3,9 +3,7 @@
 import queue
 import threading
 import warnings
-from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from distcomm.engines.streams import adopt
@@ -28,7 +26,6 @@ class Work:
         self._result: Any = None
         self._error: BaseException | None = None
         self._seen = False
-        self._hurry: Callable[[Work], None] | None = None  # tried once, by the first to wait
 
     def done(self) -> bool:
         """Whether the call has finished, with a result or an error. Does not block."""
@@ -36,9 +33,6 @@ class Work:
 
     def wait(self) -> Any:
         """Returns the call's result or raises its error, as often as asked."""
-        hurry, self._hurry = self._hurry, None
-        if hurry:
-            hurry(self)
         while not self._done:
             if self._latch.acquire(timeout=0.1):  # a signal may be delivered to another thread
                 self._latch.release()
@@ -61,7 +55,6 @@ class Work:
     def _finish(self, result: Any = None, error: BaseException | None = None) -> None:
         with self._lock:
             self._result, self._error, self._done = result, error, True
-        self._hurry = None
         self._latch.release()
         while self._callbacks:
             try:
@@ -106,17 +99,13 @@ class Worker:
 
     def reset(self) -> None:
         """A forked child has none of its parent's threads."""
-        self._jobs: deque[tuple[Work, Callable[[], Any]]] = deque()
-        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()  # one for each job, and False to stop
-        self._lock, self._running = threading.Lock(), threading.Lock()
+        self._jobs: queue.SimpleQueue[tuple[Work, Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._runner: int | None = None
 
-    def submit(self, job: Callable[[], Any], new_results: bool = False, due: Callable[[], bool] | None = None) -> Work:
-        """If the job is next and `due` when somebody waits for it, it runs on that thread."""
+    def submit(self, job: Callable[[], Any], new_results: bool = False) -> Work:
         check_not_forked()
         work, grad_mode = Work(new_results), callers_grad_mode()
-        work._hurry = due and partial(self._hurry, due)
 
         def as_the_caller() -> Any:
             with grad_mode():
@@ -126,40 +115,19 @@ class Worker:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="distcomm", daemon=True)
                 self._thread.start()
-            self._jobs.append((work, as_the_caller))
-            self._wakes.put(True)
+            self._jobs.put((work, as_the_caller))
         return work
 
-    def _hurry(self, due: Callable[[], bool], work: Work) -> None:
-        if not forked and not self._running.locked():
-            with self._running:
-                if self._jobs and self._jobs[0][0] is work and due():
-                    self._run_next()
-
     def _serve(self) -> None:
-        while self._wakes.get():
-            if self._jobs:
-                with self._running:
-                    self._run_next()
-
-    def _run_next(self) -> None:
-        if self._jobs:
-            work, job = self._jobs.popleft()
-            self._runner = threading.get_ident()
-            try:
-                work._run(job)
-            finally:
-                self._runner = None
+        while item := self._jobs.get():
+            item[0]._run(item[1])
+            del item  # or its tensors would live until the next job
 
     def stop(self) -> None:
         """The thread ends after the jobs submitted so far."""
-        self._wakes.put(False)
+        self._jobs.put(None)
 
     def is_current(self) -> bool:
-        """Whether this thread is running one of the jobs."""
-        return threading.get_ident() == self._runner
-
-    def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
 

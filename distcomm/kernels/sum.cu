@@ -2,6 +2,7 @@
 // engines/cuda_sums.py writes the table, and defines VARIANT as the elements' Number, plus the flags that hold.
 #include "places.cuh"
 #include "numbers.cuh"
+#include "teams.cuh"
 
 constexpr int kInTeams = 256, kShortChains = 512, kEvenSteps = 1024, kNumber = VARIANT % kInTeams;
 constexpr int kFetchedWords = 64;  // the table has at least as many
@@ -61,59 +62,6 @@ DEVICE void sum_alone(const Alone& table, char* dst, const char* src) {
   }
 }
 
-// What changes no sum, not even -0.
-template <class T>
-DEVICE T nothing(T) { return {}; }
-DEVICE float nothing(float) { return -0.f; }
-DEVICE double nothing(double) { return -0.; }
-template <class T>
-DEVICE Complex<T> nothing(Complex<T>) { return {nothing(T{}), nothing(T{})}; }
-
-template <class Total, int N>
-struct alignas(16) Batch {
-  Total terms[N];
-};
-
-// A chain's additions must follow each other, but its loads need not. So each chain has a team of threads that put its
-// terms in shared memory, a batch each, and the first of them adds those up while the next terms are on their way.
-template <class Total, int N>
-struct Team {
-  int member, members;
-  Batch<Total, N>* batches;
-
-  // Every thread of the block calls this, with the same range. load(held, term) reads N terms from there on, and may
-  // read anything in place of those past the end.
-  template <class T, class Index, class Load>
-  __device__ __forceinline__ Total add(Index begin, Index end, bool active, Load load) const {
-    Total total = begin < end ? nothing(Total{}) : Total{};
-    auto add_batches = [&](int count) {
-#pragma unroll 2
-      for (int at = 0; at < count; ++at) {
-        const Batch<Total, N> batch = batches[at];
-#pragma unroll
-        for (int k = 0; k < N; ++k) total = combine(kSum, total, batch.terms[k]);
-      }
-    };
-    int count = 0;
-#pragma unroll 1
-    for (Index next = begin; next < end; next += N * members) {
-      T held[N];
-      load(held, next + N * member);
-      add_batches(count);
-      if (members > 1 && next > begin) __syncthreads();
-      const int some = min(end - next, Index(N * members));
-      Batch<Total, N> batch;
-#pragma unroll
-      for (int k = 0; k < N; ++k) batch.terms[k] = k < some - N * member ? widen(held[k]) : nothing(total);
-      if (active) batches[member] = batch;
-      count = active && member == 0 ? (some + N - 1) / N : 0;
-      if (members > 1) __syncthreads();
-    }
-    add_batches(count);
-    return total;
-  }
-};
-
 // The sum that subtotal `own` of an element makes of one kind of term. An inactive thread must be given a real chain.
 template <class T, bool kWalks, class Total, int N>
 DEVICE Total add_terms(const InTeams& table, const Part& part, int kind, const Team<Total, N>& team, const char* src, int own, bool active) {
@@ -135,26 +83,11 @@ DEVICE Total add_terms(const InTeams& table, const Part& part, int kind, const T
     });
   } else {
     return team.template add<T, u64>(part.terms[kind][0], part.terms[kind][1], active, [&](T* held, u64 first) {
-      const u64 term = min(first, (u64)part.terms[kind][1] - 1), line = kind ? term : term / table.turns, turn = kind ? (term + 1) * table.turns : term;
+      const u64 term = min(first, (u64)part.terms[kind][1] - 1);
+      const u64 line = kind ? term : term / table.turns, turn = kind ? (term + 1) * table.turns : term;
       *held = read<T>(src + offsets(table.at<i64>(table.copy_axes), turn * table.subtotals + line * table.left + own).src);
     });
   }
-}
-
-DEVICE void fence() {
-#if __CUDA_ARCH__ >= 700
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-#else
-  __threadfence();
-#endif
-}
-
-// Whether this is the last of `blocks` to get here. It then sees what they have written, and the counter is 0 again.
-DEVICE bool arrives_last(u32* counter, u32 blocks) {
-  __syncthreads();
-  const bool last = threadIdx.x == 0 && (fence(), atomicInc(counter, blocks - 1)) == blocks - 1;
-  if (last) fence();
-  return __syncthreads_or(last);
 }
 
 // A block takes one part of `width` elements at a time. The scratch holds each part's sums, and then the counters.

@@ -124,7 +124,6 @@ NB_MODULE(_native, m) {
             });
       })
       .def("agree", agree)
-      .def("meet", [](Wire& self) { return self.meet(kHandingOver); })
       .def_rw("finished", &Wire::finished)
       .def_prop_ro("waited", [](Wire& self) { return self.waiter().waited; })
       .def_ro("running", &Wire::running)

@@ -4,153 +4,23 @@
 #include <cstring>
 #include <optional>
 
-#include "instruction_set.h"
+#include "adder.h"
 #include "processor.h"
-#include "strided_copy.h"
+#include "sum_parts.h"
 
 namespace distcomm {
 namespace {
 
-constexpr int64_t kBlockBytes = 16 << 10;  // of totals, summed at a time
-constexpr int kSpare = kMostLanes * sizeof(double);  // the loops may run past the totals
-constexpr int64_t kGathered = 64 << 10;    // bytes of copies that are made dense at a time
+using namespace sums;
+
 constexpr int kMostSubtotals = 32;
-constexpr int kMaxSources = 256;           // copies to one fold
-constexpr int64_t kWorthReadingInPlace = 64;
-constexpr int64_t kPassBytes = 4 << 10, kPassCopies = 4;  // a pass adds the copies within the first, or at least the second
 constexpr int kFewCopies = 4;
 constexpr int64_t kShortestRow = 32, kLongRow = 16 << 10;  // bytes, for sums of few copies
 constexpr int64_t kLikelyCached = 8 << 20;
 
-Sums loops_for(Element element) { return element.swapped() ? Sums{} : loops.find_sums(element.number()); }
-
-// Adding to -0 changes nothing, whereas +0 would turn a sum of -0 into +0.
-void clear_sums(char* sums, Element partial, int64_t bytes) {
-  if (partial.number() < Number::f32)
-    memset(sums, 0, bytes + kSpare);
-  else if (partial.number() == Number::f32 || partial.number() == Number::c64)
-    std::fill_n((float*)sums, (bytes + kSpare) / sizeof(float), -0.f);
-  else
-    std::fill_n((double*)sums, (bytes + kSpare) / sizeof(double), -0.);
-}
-
-// A box of elements. The source strides of `dims` lead through it.
-struct Box {
-  Element element;
-  const Dim* dims;
-  int ndim;
-};
-
-// Adds copies of a box to its running sums, which are dense and in the partial type.
-class Adder {
- public:
-  Adder(Box box, Element partial, bool in_lanes = false) : box_(box), partial_(partial), loops_(loops_for(box.element)) {
-    for (int axis = 0; axis < box.ndim; ++axis) count_ *= box.dims[axis].extent;
-    if (!loops_.copies) return;
-    const Dim row = box.dims[box.ndim - 1];
-    if (row.src == box.element.size() && row.extent >= kMostLanes && !in_lanes) length_ = row.extent;
-    int64_t* next = offsets_;
-    const int64_t apiece = row.extent / length_;  // offsets for each row of the box
-    for_each_index(box.dims, box.ndim - 1, [&](int64_t offset, int64_t) {
-      for (int64_t at = 0; at < apiece; ++at) next[at] = offset + at * row.src;
-      next += apiece;
-    });
-    std::fill_n(next, kMostLanes, 0);
-  }
-
-  void start(char* totals) const { clear_sums(totals, partial_, count_ * partial_.size()); }
-
-  void add(char* totals, const char* src, Dim copies) const {
-    if (!loops_.copies) return add_by_folds(totals, src, copies);
-    const int64_t step = std::max(kPassCopies, kPassBytes / std::max<int64_t>(1, std::abs(copies.src)));
-    for (int64_t at = 0; at < copies.extent; at += step)
-      loops_.copies(totals, src + at * copies.src, offsets_, count_ / length_, length_, {std::min(step, copies.extent - at), copies.src, 0});
-  }
-
-  void add_in_lanes(char* totals, const char* src, Dim lines, int64_t copies, int subtotals) const {
-    loops_.lines(totals, src, offsets_, count_, lines, copies, subtotals);
-  }
-
- private:
-  // Copies are first made dense in the partial type, unless they are so already.
-  void add_by_folds(char* totals, const char* src, Dim copies) const {
-    Dim gather[kMaxDims];
-    int64_t bytes = partial_.size();
-    bool in_place = box_.element == partial_ && count_ >= kWorthReadingInPlace;
-    for (int axis = box_.ndim - 1; axis >= 0; bytes *= box_.dims[axis--].extent) {
-      gather[axis + 1] = {box_.dims[axis].extent, box_.dims[axis].src, bytes};
-      in_place = in_place && (box_.dims[axis].extent == 1 || box_.dims[axis].src == bytes);
-    }
-    const int64_t step = in_place ? kPassCopies : std::min<int64_t>(kMaxSources, kGathered / bytes);
-    Fold* fold = loops.find_fold(Op::sum, partial_.number(), partial_.number()).plain;
-    alignas(64) char gathered[kGathered];
-    const char* sources[kMaxSources + 1];
-    sources[0] = totals;
-    for (int64_t at = 0; at < copies.extent; at += step, src += step * copies.src) {
-      const int some = std::min(step, copies.extent - at);
-      gather[0] = {some, copies.src, bytes};
-      if (!in_place) copy_strided(gathered, src, box_.element, partial_, gather, box_.ndim + 1, false);
-      for (int j = 0; j < some; ++j) sources[1 + j] = in_place ? src + j * copies.src : gathered + j * bytes;
-      fold({&count_, 1}, {{totals}, sources, (int)some + 1});
-    }
-  }
-
-  Box box_;
-  Element partial_;
-  Sums loops_;
-  int64_t count_ = 1, length_ = 1;
-  int64_t offsets_[kBlockBytes / sizeof(float) + kMostLanes];
-};
-
 // The same axes, with the source strides of a dense array.
 void make_dense(const Dim* dims, int ndim, int64_t size, Dim* dense) {
   for (int axis = ndim - 1; axis >= 0; size *= dims[axis--].extent) dense[axis] = {dims[axis].extent, size, dims[axis].dst};
-}
-
-int64_t count_of(const std::vector<Dim>& dims) {
-  int64_t count = 1;
-  for (Dim dim : dims) count *= dim.extent;
-  return count;
-}
-
-struct Range {
-  int64_t begin, end;
-};
-
-// Calls visit(first, copies) for each stretch of the last axis within that range of the axes' row-major order.
-template <class Visit>
-void each_stretch(const std::vector<Dim>& dims, const char* src, Range range, Visit visit) {
-  const Dim last = dims.empty() ? Dim{1, 0, 0} : dims.back();
-  if (dims.size() <= 1) return visit(src + range.begin * last.src, Dim{range.end - range.begin, last.src, 0});
-  for (int64_t at = range.begin; at < range.end;) {
-    int64_t offset = 0, index = at;
-    for (auto dim = dims.rbegin(); dim != dims.rend(); index /= dim++->extent) offset += index % dim->extent * dim->src;
-    const int64_t count = std::min(range.end - at, last.extent - at % last.extent);
-    visit(src + offset, Dim{count, last.src, 0});
-    at += count;
-  }
-}
-
-template <class Visit>
-void each_index(const std::vector<Dim>& dims, const char* src, Range range, Visit visit) {
-  each_stretch(dims, src, range, [&](const char* first, Dim some) {
-    for (int64_t at = 0; at < some.extent; ++at) visit(first + at * some.src);
-  });
-}
-
-struct Part {
-  Range lines, copies;  // the latter within each of those lines
-};
-
-template <class Visit>
-void each_part(const SumTable& table, Visit visit) {
-  const int64_t lines = count_of(table.lines), length = count_of(table.line);
-  if (table.parts == 1) return visit(Part{{0, lines}, {0, length}});
-  const int64_t across = std::min(table.parts, lines), along = table.parts / across, turns = length / table.subtotals;
-  auto start = [&](int64_t cut) { return cut == along ? length : cut * turns / along * table.subtotals; };
-  for (int64_t band = 0; band < across; ++band)
-    for (int64_t cut = 0; cut < along; ++cut)
-      visit(Part{{band * lines / across, (band + 1) * lines / across}, {start(cut), start(cut + 1)}});
 }
 
 // Calls add(sums, part) for each part, and adds those sums to `totals`.

@@ -85,6 +85,38 @@ def test_a_repeated_call_may_meet_another_one(world, last, length):
             work.wait()
 
 
+@pytest.mark.parametrize("given", [False, True], ids=["new results", "out"])
+def test_a_blocking_step_behind_one_that_was_refused(world, last, given):
+    """A new layout on one rank makes the header round fail, which the async step may have had on this thread."""
+    x = np.ones(100)
+    step = dc.Pipeline(world).all_reduce().bind(x, out=np.zeros(100) if given else None)
+    for stride in range(2, 12):
+        step()
+        if world.rank == last:
+            results = [world.all_reduce(np.ones(100 * stride)[::stride]), step()]
+        else:
+            work = step(async_op=True)
+            results = [step(), work.wait()]
+        assert_same(results, [x * world.size] * 2)
+
+
+def test_a_short_call_is_not_done_before_an_earlier_one(world, monkeypatch):
+    finish, x, moved = dc.Work._finish, np.ones(10), threading.Event()
+
+    def late_finish(work, *result, **error):
+        if threading.current_thread() is not threading.main_thread():
+            moved.set()
+            time.sleep(0.05)
+        finish(work, *result, **error)
+
+    world.all_reduce(x)
+    monkeypatch.setattr(dc.Work, "_finish", late_finish)
+    earlier = world.all_gather_object(0, async_op=True)
+    assert moved.wait(60)
+    world.all_reduce(x, async_op=True).wait()
+    assert earlier.done()
+
+
 def test_a_wait_for_a_late_rank_may_be_interrupted(world, last, shared_folder):
     def interrupt(*_):
         raise TimeoutError
