@@ -59,6 +59,12 @@ def test_tile_grad(device_kind, x):
     assert_equal(dc.tile_grad(x, (N,), (1,)), x)
 
 
+@pytest.mark.parametrize("width", [1, 3, 3 * 251])
+def test_tile_grad_of_many_copies(x, width):
+    copies = x[: N - N % width].reshape(-1, width)
+    assert_equal(dc.tile_grad(copies, (1, width), (len(copies), 1))[0], copies.sum(0, dtype=x.dtype))
+
+
 def test_sequences(device_kind, x):
     batches = [dc.Ragged(x, [0, N - 1, N]), dc.Ragged(x[:5], [0, 2, 5])]
     joined = dc.sequence_concat(batches)
