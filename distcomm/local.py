@@ -12,16 +12,10 @@ from distcomm.tensors.results import HOST_MEMORY
 from distcomm.tensors.trees import Tree, read_views
 
 _programs: PlanCache[Program] = PlanCache(None, _native.KernelCalls(copied, mark_written, HOST_MEMORY))
-_replay, _Tensors = _programs.shortcuts.replay, _native.Tensors
 
 
 def call_name(stages: Stages) -> str:
     return str(stages[0][0]) if len(stages) == 1 else f"Pipeline({', '.join(stage[0] for stage in stages)})"
-
-
-def run_local(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None) -> Tree:
-    found = _replay(stages, x, out)
-    return finish_local(stages, x, out, found, workspace) if type(found) is _Tensors else found
 
 
 def finish_local(
@@ -36,6 +30,10 @@ def finish_local(
     with program.placement.entered(handoff):
         program.run(binding)
     return program.finish(binding, workspace)
+
+
+# (stages, x, out, workspace=None)
+run_local = _native.make_local_entry(_programs.shortcuts, finish_local)
 
 
 def bind_local(

@@ -43,7 +43,7 @@ void CopyTable::clear() {
 void CopyTable::copy(Addresses addresses, char* wire, bool streaming) const {
   MoveList dense(loops.move, streaming);
   // A table for the wire is one chunk of more, and so says nothing of where the data is.
-  const bool by_memcpy = !wire && !streaming;
+  const bool by_memcpy = !wire && !streaming && bytes_ <= kCachedCopy;
   for (size_t at = 0; at < boxes_.size(); at += boxes_[at].band) {
     const Box& box = boxes_[at];
     if (by_memcpy && copy_band_by_memcpy(&box, addresses)) continue;

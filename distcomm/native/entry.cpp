@@ -7,8 +7,6 @@
 #include <array>
 #include <cstddef>
 
-#include "replay.h"
-
 namespace distcomm {
 namespace {
 
@@ -109,7 +107,27 @@ PyTypeObject* make_type() {
   return (PyTypeObject*)checked(PyType_FromSpec(&spec)).release().ptr();
 }
 
+PyObject* call_locally(PyObject* held, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    if (count != 3 && count != 4) throw nb::type_error("takes stages, inputs, outputs and at most a workspace");
+    const nb::handle stages = arguments[0], inputs = arguments[1], outputs = arguments[2];
+    nb::object found = nb::inst_ptr<Shortcuts>(PyTuple_GET_ITEM(held, 0))->replay(stages, inputs, outputs);
+    if (!found.type().is(PyTuple_GET_ITEM(held, 1))) return found.release().ptr();
+    return nb::handle(PyTuple_GET_ITEM(held, 2))(stages, inputs, outputs, found, nb::handle(count == 4 ? arguments[3] : Py_None)).release().ptr();
+  } catch (nb::python_error& error) {
+    return error.restore(), nullptr;
+  } catch (const std::exception&) {
+    const nb::object error = python_exception();
+    return PyErr_SetObject(error.type().ptr(), error.ptr()), nullptr;
+  }
+}
+
 }  // namespace
+
+nb::object make_local_entry(const Shortcuts& shortcuts, nb::object otherwise) {
+  static PyMethodDef definition{"run_local", (PyCFunction)(void*)call_locally, METH_FASTCALL, nullptr};
+  return checked(PyCFunction_New(&definition, nb::make_tuple(nb::find(shortcuts), nb::type<Tensors>(), otherwise).ptr()));
+}
 
 nb::object make_entry(nb::object method, nb::handle signature) {
   static PyTypeObject* const type = make_type();

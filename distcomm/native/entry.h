@@ -1,12 +1,14 @@
-// A method of Group that takes a repeated collective from its caller to the shortcut without a Python frame.
-// Between hosts, the kernel's work evicts the interpreter from the caches, and its frames take a tenth of a short call.
+// Takes a repeated call from its caller to the shortcut without a Python frame, which is a tenth of a short call's time.
 #pragma once
 
-#include <nanobind/nanobind.h>
+#include "replay.h"
 
 namespace distcomm {
 
-// `signature` is a Signature of distcomm/group/entries.py. Calls that are async or do not fit it go to `method`.
-nanobind::object make_entry(nanobind::object method, nanobind::handle signature);
+// A method of Group. `signature` is a Signature of distcomm/group/entries.py. Calls that are async or do not fit it go to `method`.
+nb::object make_entry(nb::object method, nb::handle signature);
+
+// A function of (stages, inputs, outputs, workspace=None). What has no shortcut goes to `otherwise`, with its Tensors as fourth argument.
+nb::object make_local_entry(const Shortcuts& shortcuts, nb::object otherwise);
 
 }  // namespace distcomm

@@ -50,6 +50,7 @@ NB_MODULE(_native, m) {
   m.def("use_instruction_set", use_instruction_set);
   m.def("skip_exit_functions", skip_exit_functions);
   m.def("make_entry", make_entry);
+  m.def("make_local_entry", make_local_entry);
   m.def("may_overlap", may_overlap);
   m.def("know_basics", know_basics);
   m.def("know_cupy", know_cupy);

@@ -12,8 +12,8 @@ namespace distcomm {
 namespace {
 
 constexpr Dim kOnce{1, 0, 0};
-// What a copy may touch for memcpy to beat the loops: with long rows, and with shorter ones.
-constexpr int64_t kCachedCopy = 6 << 20, kMemcpyRow = 8 << 10;
+// The rows that kCachedCopy is for, and what a copy with shorter ones may touch.
+constexpr int64_t kMemcpyRow = 8 << 10;
 constexpr int64_t kNearCopy = 1 << 20, kNearRepeats = 3 << 20, kMemcpyNearRow = 512;
 // Shorter rows glibc copies with vectors and no prefetches, which suits any processor's second-level cache.
 constexpr int64_t kMovsbRow = 2 << 10, kNearestCopy = 256 << 10;
