@@ -1,4 +1,5 @@
-// Takes a repeated call from its caller to the shortcut without a Python frame, which is a tenth of a short call's time.
+// Takes a repeated call from its caller to the shortcut without a Python frame. Frames take a tenth of a short local call,
+// and of a short call between hosts, where the kernel's work evicts the interpreter from the caches.
 #pragma once
 
 #include "replay.h"
