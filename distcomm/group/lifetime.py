@@ -13,10 +13,8 @@ from typing import Any, NoReturn, Protocol
 
 from distcomm import _native
 from distcomm.group import work
-from distcomm.launcher import load_mpi
+from distcomm.launcher import let_output_leave, load_mpi
 from distcomm.trace import flush_timelines
-
-_FLUSH_TIME = 0.2  # for the launcher to pass on what was printed, which an abort would cut off
 
 
 class Member(Protocol):
@@ -58,11 +56,9 @@ def doom(reason: str) -> None:
 
 
 def abort(code: int) -> None:
-    for flush in (flush_timelines, sys.stdout.flush, sys.stderr.flush):
-        with contextlib.suppress(Exception):
-            flush()
-    with contextlib.suppress(KeyboardInterrupt):
-        time.sleep(_FLUSH_TIME)
+    with contextlib.suppress(Exception):
+        flush_timelines()
+    let_output_leave()
     load_mpi().COMM_WORLD.Abort(code)
 
 

@@ -2,6 +2,7 @@
 
 from distcomm.launcher.hosts import add_host_arguments
 from distcomm.launcher.job import launch
+from distcomm.launcher.rank import let_output_leave
 from distcomm.launcher.startup import launched_by, load_mpi
 
-__all__ = ["add_host_arguments", "launch", "launched_by", "load_mpi"]
+__all__ = ["add_host_arguments", "launch", "launched_by", "let_output_leave", "load_mpi"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import cloudpickle
 
 import distcomm
+from distcomm.group.lifetime import abort
 from distcomm.launcher import load_mpi
 from distcomm.testing.spawn import TASK_FILE, Outcome
 
@@ -33,7 +34,7 @@ def main(folder: Path) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     while failed and not all((folder / str(rank)).exists() for rank in range(comm.size)):
         if time.monotonic() > deadline:
-            comm.Abort(1)
+            abort(1)
         time.sleep(0.01)
 
 

@@ -60,6 +60,26 @@ def save():
 {failure}
 """
 
+SAVE_AFTER_FAILURE = """
+import atexit, time
+
+@atexit.register
+def save():
+    time.sleep(0.5)
+    open("saved", "w").close()
+
+1 / 0
+"""
+
+FAIL_IN_A_CHILD = """
+import os, sys, time
+
+if not os.fork():
+    sys.exit(5)
+print("child:", os.waitstatus_to_exitcode(os.wait()[1]))
+time.sleep(0.5)
+"""
+
 AWKWARD = [":", "-n", "4", "", "--", "-m", "--hosts", "--mca", "a b", "'\"$HOME; `id`\n", "%41", "+", "é", "\udcff"]
 CORES = len(os.sched_getaffinity(0))
 
@@ -107,6 +127,16 @@ def test_one_ranks_failure_ends_the_job_with_its_exit_code(moment, how, code, tm
     done = run_command("distcomm", "run", "-n", 2, script, moment, how)
     assert done.returncode == code, done.stdout
     assert ("ZeroDivisionError" in done.stdout) == (how == "raise")
+
+
+def test_exit_handlers_finish_before_an_early_failure_ends_the_job(tmp_path):
+    script = write(tmp_path / "fail.py", SAVE_AFTER_FAILURE)
+    output_of("distcomm", "run", "-n", 1, script, folder=tmp_path, exit_code=1)
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_forked_childs_early_failure_is_not_the_ranks(tmp_path):
+    assert "child: 5" in output_of("distcomm", "run", "-n", 1, write(tmp_path / "fork.py", FAIL_IN_A_CHILD))
 
 
 @pytest.mark.skipif(find_library().family is Family.MPICH, reason="only Open MPI's launcher gets stuck so")
