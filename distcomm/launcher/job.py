@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -84,6 +85,10 @@ def _supervise(command: list[str], environment: dict[str, str], timeout: float |
     except BaseException as error:
         _end(mpiexec, signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
         raise
+    finally:
+        if find_library().family is Family.OPEN_MPI:
+            # A launcher that was killed or crashed leaves this, and the next one to get its process id cannot start.
+            shutil.rmtree(Path(tempfile.gettempdir(), f"ompi.{mpiexec.pid}"), ignore_errors=True)
     return code if code >= 0 else 128 - code
 
 
