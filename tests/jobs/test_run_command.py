@@ -143,7 +143,8 @@ def test_a_forked_childs_early_failure_is_not_the_ranks(tmp_path):
 @pytest.mark.parametrize(("failure", "code"), [("sys.exit(5)", 5), ("1 / 0", 1)])
 def test_an_early_failure_outlasts_a_launcher_that_hangs(failure, code, tmp_path):
     script = write(tmp_path / "fail.py", FAIL_WITH_THE_LAUNCHER.format(failure=failure))
-    output_of("distcomm", "run", "-n", 1, script, folder=tmp_path, env={"TMPDIR": str(tmp_path)}, exit_code=code)
+    env = {"TMPDIR": str(tmp_path)}
+    output_of("distcomm", "run", "-n", 1, script, folder=tmp_path, env=env, timeout=60, exit_code=code)
     assert sorted(os.listdir(tmp_path)) == ["fail.py", "saved"]
 
 
