@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MPI ?= mpich
 CUDA ?= cuda13
+PACKAGE ?= --editable ".[dev]"
 USE ?= $(VENV)/bin/python
 
 INSTALLED := $(if $(filter file,$(origin USE)),$(VENV)/installed)
@@ -16,13 +17,13 @@ ON_GPU := -m "gpu and not large"
 # The tests start hundreds of interpreters, and without cached bytecode each compiles everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-unit test-jobs test-torch test-gpu test-large soak
+.PHONY: install demo lint test test-unit test-jobs test-torch test-torch-2.14 test-autodiff test-gpu test-large soak
 
 install: $(INSTALLED)
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard distcomm/native/*.* distcomm/native/loops/*)
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard distcomm/native/*/*)
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet $(MPI) --editable ".[dev]" $(PIP_FLAGS)
+	$(VENV)/bin/pip install --quiet $(MPI) $(PACKAGE) $(PIP_FLAGS)
 	touch $@
 
 demo: $(INSTALLED)
@@ -33,7 +34,9 @@ lint: $(INSTALLED)
 	$(USE) -m ruff check .
 	$(USE) -m ruff format --check .
 	$(USE) -m mypy
+	$(USE) -m mypy distcomm/group/group.py  # Its stub hides it from the first run.
 	$(dir $(USE))lint-imports
+	$(dir $(USE))clang-format --dry-run --Werror distcomm/native/*/* distcomm/gpu/kernels/*
 
 # Each of the last three leaves a core idle much of the time.
 test: ranks-shm-2 ranks-shm-3 ranks-mpi-2 hosts-blocks hosts-interleaved
@@ -63,16 +66,38 @@ hosts-interleaved: $(INSTALLED)
 hosts-uneven: $(INSTALLED)
 	HYDRA_LAUNCHER=fork $(RUN) -n 4 --hosts 127.0.0.1:1,127.0.0.2:3 $(SUITE)
 
-test-jobs: $(INSTALLED)
-	$(USE) $(PYTEST) tests/jobs
+# These jobs mostly wait, so their two halves can run side by side.
+test-jobs: jobs-that-end jobs-others
+ENDINGS := $(foreach name,faults exit_codes last_output signals,tests/jobs/test_$(name).py)
+
+jobs-that-end: $(INSTALLED)
+	$(USE) $(PYTEST) $(ENDINGS)
+
+# jobs-NAME runs one file.
+jobs-%: $(INSTALLED)
+	$(USE) $(PYTEST) tests/jobs/test_$*.py
+
+jobs-others: $(INSTALLED)
+	$(USE) $(PYTEST) tests/jobs $(addprefix --ignore=,$(ENDINGS))
 
 # The torch.distributed backend: DDP, FSDP2, PyTorch's own backend suite, and DistilGPT-2 beside gloo.
 test-torch: $(INSTALLED)
 	$(USE) -c "import torch"
 	$(USE) $(PYTEST) tests/torch_backend tests/torch_conformance
 
+# PyPI has only a CUDA build of that version, of several GB, so CI leaves it out.
+test-torch-2.14:
+	$(MAKE) install VENV=.venv-torch-2.14 PIP_FLAGS="torch==2.14.*"
+	.venv-torch-2.14/bin/python $(PYTEST) tests/torch_backend
+
+# These need PyTorch, transformers, JAX, optax and Flax.
+test-autodiff: autodiff-1 autodiff-2 autodiff-3
+
+autodiff-%: $(INSTALLED)
+	$(RUN) -n $* $(PYTEST) --with-mpi tests/autodiff
+
 # One GPU is enough. The parts are independent, so `make -j` may be used.
-test-gpu: gpu-unit gpu-jobs gpu-auto-2 gpu-auto-3 $(foreach link,ipc host nccl,$(foreach count,1 2 3,gpu-$(link)-$(count)))
+test-gpu: gpu-unit gpu-jobs gpu-gradients gpu-auto-2 gpu-auto-3 $(foreach link,ipc host nccl,$(foreach count,1 2 3,gpu-$(link)-$(count)))
 
 $(VENV)/$(CUDA): $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --editable ".[$(CUDA)]"
@@ -87,6 +112,9 @@ gpu-unit: gpu-present
 
 gpu-jobs: gpu-present
 	$(USE) $(PYTEST) $(ON_GPU) tests/jobs tests/torch_backend
+
+gpu-gradients: gpu-present
+	$(RUN) -n 2 $(PYTEST) --with-mpi $(ON_GPU) tests/autodiff/test_gradients.py
 
 # gpu-TRANSPORT-COUNT
 gpu-%: gpu-present

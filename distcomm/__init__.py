@@ -12,7 +12,6 @@ if _find_spec("distcomm._native") is None:
 from distcomm.errors import CollectiveTimeout, DistcommError, MismatchError, PeerError
 from distcomm.gradient_sync import GradientSync
 from distcomm.group.group import Group, init
-from distcomm.group.work import Work
 from distcomm.ops import (
     concat,
     concat_by_numel,
@@ -27,6 +26,8 @@ from distcomm.ops import (
     unstack,
 )
 from distcomm.pipeline import BoundStep, Pipeline
+from distcomm.runtime.work import Work
+from distcomm.tensors.layout import Layout
 from distcomm.tensors.ragged import Ragged
 
 __version__ = _version("distcomm")
@@ -36,6 +37,7 @@ __all__ = [
     "DistcommError",
     "GradientSync",
     "Group",
+    "Layout",
     "MismatchError",
     "PeerError",
     "Pipeline",

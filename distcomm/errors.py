@@ -1,6 +1,11 @@
 """The errors that involve other ranks, and the wording that all errors share."""
 
+import inspect
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 
 
 class DistcommError(Exception):
@@ -23,15 +28,50 @@ class CollectiveTimeout(DistcommError):
         self.missing = list(missing)
 
 
+class IntegerOverflow(ValueError, OverflowError):
+    """A Python int is too large to travel."""
+
+
+class RequiresGrad(ValueError):
+    """A PyTorch tensor requires grad. A call that has an adjoint takes this as its cue, and does not raise it."""
+
+
+class PeerOverflow(PeerError, OverflowError):
+    """Another rank's is. Every rank can so catch an int that is too large as an OverflowError."""
+
+
+def warn(message: str) -> None:
+    """Reports that a side task has failed. That must not end the call, even where warnings are errors."""
+    try:
+        warnings.warn(f"distcomm: {message}", RuntimeWarning, stacklevel=2)
+    except RuntimeWarning as warning:
+        with suppress(OSError, ValueError):  # The program may have closed the stream.
+            print(warning, file=sys.stderr)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     listed = sorted(ranks)
     shown = ", ".join(map(str, listed[:16])) + (f" and {len(listed) - 16} more" if len(listed) > 16 else "")
     return f"rank {shown}" if len(listed) == 1 else f"ranks {shown}"
 
 
+def raised_by_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised it. Such an error must reach the caller as it is, whatever its type.
+
+    Python passes a handler the frame that it interrupts, which no ordinary call does.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names, rest, _, values = inspect.getargvalues(frame)
+        packed = values.get(rest) if rest else ()
+        given = [*map(values.get, names), *(packed if isinstance(packed, tuple) else ())]
+        if frame.f_back and any(argument is frame.f_back for argument in given):
+            return True
+    return False
+
+
 def located(error: Exception, place: str) -> Exception:
     """A bad argument's error, with `place` ahead of its message. Other errors pass unchanged."""
-    for kind in (MemoryError, TypeError, ValueError):
-        if isinstance(error, kind):
-            return kind(f"{place}: {error}")
+    for kind in (IntegerOverflow, OverflowError, MemoryError, TypeError, ValueError):
+        if isinstance(error, kind) and not raised_by_handler(error):
+            return kind(f"{place}: {str(error) or 'out of memory'}")  # Only a MemoryError comes with no text.
     return error

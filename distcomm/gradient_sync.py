@@ -2,17 +2,19 @@
 
 import threading
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 
-from distcomm import _native
+import distcomm._native as _native
 from distcomm.errors import located
 from distcomm.group.group import Group
-from distcomm.group.work import Work
-from distcomm.tensors.description import key_text
+from distcomm.public import public
+from distcomm.runtime.work import Work
+from distcomm.tensors.keys import key_text
 from distcomm.tensors.libraries import zeros_like
-from distcomm.tensors.trees import outline, read_views
+from distcomm.tensors.trees import check_read
 from distcomm.tensors.view import View
 
 
@@ -22,16 +24,24 @@ def _without_grad(tensor: Any) -> Any:
 
 
 def _views(tensors: Mapping[Any, Any]) -> dict[Any, View]:
-    views: dict[Any, View] = read_views(_native.Tensors(None, tensors, None), tensors, None)[0]
-    for name, view in views.items():
-        if not isinstance(view, View):
-            raise TypeError(f"{name!r} must be one tensor, not {outline(view)}")
-    return views
+    read = _native.Tensors(None, tensors, None)
+    check_read(read)
+    for name, tensor in tensors.items():
+        if tensor is None or isinstance(tensor, list | tuple | dict):
+            found = "None" if tensor is None else f"a {type(tensor).__name__}"
+            raise TypeError(f"{name!r} must be one tensor, not {found}")
+    return dict(zip(tensors, read.views(), strict=True))
 
 
 class GradientSync:
     """Buckets are fixed, in the reverse order of `like`, and leave strictly in that order on a group of their own."""
 
+    @public(
+        world="a `Group`",
+        like="a flat dict of tensors with the gradients' shapes, dtypes and devices, in the order of the forward pass",
+        shard="True gives each rank only its by-numel shard of each gradient",
+        bucket_size="the most bytes in a bucket, unless one tensor has more",
+    )
     def __init__(
         self,
         world: Group,
@@ -41,6 +51,10 @@ class GradientSync:
         dtype: Any = None,
         bucket_size: int = 25 * 2**20,
     ) -> None:
+        """Makes a private group for the buckets. All ranks must call it together.
+
+        >>> sync = dc.GradientSync(world, like={"w": np.zeros(4)}, op="sum", shard=True)
+        """
         if not isinstance(world, Group):
             raise TypeError(f"GradientSync: world must be a Group, not {type(world).__name__}")
         self._like: dict[Any, View] = {}
@@ -55,6 +69,8 @@ class GradientSync:
         world._calls.converted((("GradientSync", op, shard, dtype, bucket_size),), checked_like, lambda _: None, False)
         self._op, self._shard, self._dtype = op, shard, dtype
         self._buckets = self._fill_buckets(world, bucket_size)
+        self._names = [name for bucket in self._buckets for name in bucket]  # in the same order on all ranks
+        self._pushed_anywhere: Work | None = None
         self._group = world.split(0)
         self._lock = threading.Lock()  # autograd runs hooks on a thread per device
         self._pushed: dict[Any, Any] = {}
@@ -76,8 +92,15 @@ class GradientSync:
             room -= self._like[name].nbytes
         return buckets
 
+    @public(name="a key of `like`, at most once a step", grad="a tensor like the one under that key")
     def push(self, name: Any, grad: Any) -> None:
-        """Hands over one gradient. Leave it alone until `wait` returns."""
+        """Hands over one gradient. Leave it alone until `wait` returns.
+
+        >>> sync = dc.GradientSync(world, like={"w": np.zeros(1)})
+        >>> sync.push("w", np.ones(1))
+        >>> sync.wait()
+        {'w': array([1.])}
+        """
         try:
             if name not in self._like:
                 raise ValueError(f"{name!r} is not among the names of like")
@@ -111,9 +134,22 @@ class GradientSync:
         else:
             self._sent.append(self._group.all_reduce(grads, self._op, dtype=self._dtype, async_op=True))
         self._ready = 0
+        if len(self._sent) == len(self._buckets):  # Nothing can be pushed after the last bucket has left.
+            pushed = np.array([name in self._pushed for name in self._names])
+            self._pushed_anywhere = self._group.all_reduce(pushed, "max", async_op=True)
 
+    @public()
     def wait(self) -> dict[Any, Any]:
-        """The reduced gradients or their shards; what was not pushed counts as zeros. Starts the next step."""
+        """The reduced gradients or their shards. Starts the next step.
+
+        A gradient that no rank pushed is None, so that an optimiser leaves its weight alone. If only some ranks pushed
+        it, the others count as zeros.
+
+        >>> sync = dc.GradientSync(world, like={"used": np.zeros(1), "frozen": np.zeros(1)})
+        >>> sync.push("used", np.full(1, float(world.rank)))
+        >>> sync.wait()
+        {'used': array([0.5]), 'frozen': None}
+        """
         for bucket in self._buckets[len(self._sent) :]:
             self._send(bucket)
         sent, self._sent, self._pushed = self._sent, [], {}
@@ -124,12 +160,20 @@ class GradientSync:
                 reduced |= work.wait()
             except Exception as error:
                 errors.append(error)
+        try:
+            used = set(compress(self._names, self._pushed_anywhere.wait())) if self._pushed_anywhere else set()
+        except Exception as error:
+            errors.append(error)
         if errors:
             raise errors[0]
-        return {name: reduced[name] for name in self._like}
+        return {name: reduced[name] if name in used else None for name in self._like}
 
+    @public()
     def close(self) -> None:
-        """Closes the private group."""
+        """Closes the private group.
+
+        >>> dc.GradientSync(world, like={}).close()
+        """
         assert self._group
         self._group.close()
 

@@ -7,6 +7,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from distcomm.errors import warn
+
 _FLUSH_AT = 10_000  # events
 _END = b"\n]\n"
 
@@ -20,6 +22,7 @@ class Timeline:
         self._path = path
         self._rank = world_rank
         self._lock = threading.Lock()
+        self._has_failed = False
         self._events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "pid": world_rank, "args": {"name": f"rank {world_rank}"}}
         ]
@@ -35,14 +38,28 @@ class Timeline:
     def flush(self) -> None:
         with self._lock:
             events, self._events = self._events, []
-            if not events:
-                return
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
-                fcntl.lockf(file, fcntl.LOCK_EX)
-                size = file.seek(0, os.SEEK_END)
-                file.seek(max(0, size - len(_END)))
-                file.write((b",\n" if size else b"[\n") + ",\n".join(map(json.dumps, events)).encode() + _END)
+            try:
+                if events:
+                    self._append(",\n".join(map(json.dumps, events)).encode())
+            except (OSError, MemoryError) as error:
+                if not self._has_failed:
+                    self._has_failed = True
+                    warn(f"events are missing from the trace, since {self._path} cannot be written: {error!r}")
+
+    def _append(self, text: bytes) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            size = file.seek(0, os.SEEK_END)
+            start = file.seek(max(0, size - len(_END)))
+            rest = memoryview((b",\n" if size else b"[\n") + text + _END)
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:  # The disk is full, say. The earlier events stay readable.
+                file.truncate(size)
+                os.pwrite(file.fileno(), _END[:size], start)
+                raise
 
 
 def check_folder(folder: str) -> None:

@@ -1,4 +1,4 @@
-"""Mixture-of-experts dispatch and combine with Ragged batches, checked against one process.
+"""A mixture of experts that trains by autograd, checked against one process.
 
     distcomm run -n 2 examples/mixture_of_experts.py
 
@@ -8,54 +8,59 @@ no separate exchange of counts.
 """
 
 # mypy: disable-error-code="no-any-return"
-import numpy as np
+import torch
+from torch import Tensor
 
 import distcomm as dc
 
-TOKENS, WIDTH, EXPERTS = 100, 16, 8
+TOKENS, WIDTH, EXPERTS, STEPS, RATE = 100, 16, 8, 3, 0.01
 
 
-def route(tokens: np.ndarray, router: np.ndarray) -> np.ndarray:
-    return (tokens @ router).argmax(axis=1)
+def experts_here(tokens: Tensor, choice: Tensor, weights: Tensor) -> Tensor:
+    return torch.einsum("ti,tio->to", tokens, weights[choice]).tanh()
 
 
-def expert(tokens: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return np.tanh(tokens @ weight)
-
-
-def one_process(tokens: np.ndarray, router: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.stack([expert(token, weights[e]) for token, e in zip(tokens, route(tokens, router), strict=True)])
-
-
-def expert_parallel(world: dc.Group, tokens: np.ndarray, router: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def experts_on_ranks(world: dc.Group, tokens: Tensor, choice: Tensor, weights: Tensor) -> Tensor:
     """Takes this rank's tokens and its experts' weights; returns the outputs for those tokens."""
-    choice = route(tokens, router)
-    order = np.argsort(choice, kind="stable")
-    by_expert = dc.Ragged.from_lengths(tokens[order], np.bincount(choice, minlength=EXPERTS))
+    order = choice.argsort(stable=True)
+    by_expert = dc.Ragged.from_lengths(tokens[order], choice.bincount(minlength=EXPERTS))
 
     # Dispatch. From each rank arrives one sequence per local expert; join them expert by expert.
     arrivals = dc.split(world.all_to_all(by_expert), world.size)
     inbox = dc.sequence_concat(arrivals)
 
-    outputs = dc.concat([expert(inbox[e], weight) for e, weight in enumerate(weights)])
+    outputs = dc.concat([(inbox[e] @ weight).tanh() for e, weight in enumerate(weights)])
 
     # Combine: the same steps, backwards.
     replies = dc.sequence_split(dc.Ragged(outputs, inbox.offsets), like=arrivals)
-    return world.all_to_all(dc.concat(replies)).values[np.argsort(order)]
+    return world.all_to_all(dc.concat(replies)).values[order.argsort()]
+
+
+def train(tokens: Tensor, router: Tensor, weights: Tensor, world: dc.Group | None) -> list[Tensor]:
+    router, weights = router.clone().requires_grad_(), weights.clone().requires_grad_()
+    optimizer = torch.optim.SGD([router, weights], lr=RATE)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        gate, choice = (tokens @ router).softmax(dim=1).max(dim=1)
+        outputs = experts_on_ranks(world, tokens, choice, weights) if world else experts_here(tokens, choice, weights)
+        (gate[:, None] * outputs - tokens).square().sum().backward()
+        if world:  # Every rank has its own copy of the router.
+            world.all_reduce(router.grad, out=router.grad)
+        optimizer.step()
+    return [router.detach(), weights.detach()]
 
 
 def main() -> None:
-    rng = np.random.default_rng(0)
-    tokens, router = rng.normal(size=(TOKENS, WIDTH)), rng.normal(size=(WIDTH, EXPERTS))
-    weights = rng.normal(size=(EXPERTS, WIDTH, WIDTH))
+    torch.manual_seed(0)
+    shapes = [(TOKENS, WIDTH), (WIDTH, EXPERTS), (EXPERTS, WIDTH, WIDTH)]
+    tokens, router, weights = (torch.randn(shape).double() for shape in shapes)
     with dc.init() as world:
         if world.size > EXPERTS:
             raise SystemExit(f"every rank needs an expert: use at most {EXPERTS} ranks")
-        mine = expert_parallel(world, world.shard(tokens), router, world.shard(weights))
-        expected = one_process(tokens, router, weights)
-        np.testing.assert_allclose(world.all_gather(mine), expected, atol=1e-12, strict=True)
+        own_router, own_experts = train(world.shard(tokens), router, world.shard(weights), world)
+        torch.testing.assert_close([own_router, world.all_gather(own_experts)], train(tokens, router, weights, None))
         if world.rank == 0:
-            print(f"expert outputs on {world.size} ranks match one process")
+            print(f"the trained experts on {world.size} ranks match one process")
 
 
 if __name__ == "__main__":

@@ -40,23 +40,29 @@ def loss_term(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> 
     return (model(inputs).float() - targets).square().sum() / (BATCH * WIDTH)
 
 
-def clip(world: dc.Group, shards: dict[str, torch.Tensor]) -> None:
+def trainable(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Detached views of the weights that learn, each once. Frozen weights and buffers are left to the model."""
+    return {name: param.detach() for name, param in model.named_parameters() if param.requires_grad}
+
+
+def clip(world: dc.Group, shards: list[torch.Tensor]) -> None:
     """Shards do not overlap, so the ranks' sums of squares add up to the whole gradient's."""
-    norm = world.all_reduce(sum(shard.square().sum() for shard in shards.values())).sqrt()
-    for shard in shards.values():
+    norm = world.all_reduce(sum(shard.square().sum() for shard in shards)).sqrt()
+    for shard in shards:
         shard *= (MAX_NORM / (norm + 1e-6)).clamp(max=1)
 
 
 def train(world: dc.Group, device: torch.device) -> tuple[nn.Module, list[float]]:
     model = make_model().to(device)
-    master = world.shard(model.state_dict(), axis=None)
+    master = world.shard(trainable(model), axis=None)
     optimizer = torch.optim.AdamW(master.values(), lr=RATE)
-    weights = model.bfloat16().state_dict()  # detached views of the parameters
+    weights = trainable(model.bfloat16())
 
     # The buckets are small so that this small model has several.
     sync = dc.GradientSync(world, like=weights, op="sum", shard=True, dtype=torch.float32, bucket_size=2**14)
     for name, param in model.named_parameters():
-        param.register_post_accumulate_grad_hook(lambda param, name=name: sync.push(name, param.grad))
+        if param.requires_grad:
+            param.register_post_accumulate_grad_hook(lambda param, name=name: sync.push(name, param.grad))
 
     losses = []
     for batch in batches(device):
@@ -64,9 +70,9 @@ def train(world: dc.Group, device: torch.device) -> tuple[nn.Module, list[float]
         loss.backward()  # full buckets leave while this runs
         grads = sync.wait()
         model.zero_grad()
-        clip(world, grads)
+        clip(world, [grad for grad in grads.values() if grad is not None])
         for name, shard in master.items():
-            shard.grad = grads[name]
+            shard.grad = grads[name]  # None if no rank used that weight, which AdamW then leaves alone
         optimizer.step()
         world.all_gather(master, axis=None, dtype=torch.bfloat16, out=weights)
         losses.append(world.all_reduce(loss.item()))

@@ -55,13 +55,14 @@ exec ip netns exec "${folder##*/}-$1" unshare --uts --mount sh -ec '
     UCX_TLS=tcp,self OMPI_MCA_mpi_yield_when_idle=1 exec "$@"' "$folder" "$@"
 END
 
-# Launchers find this ssh first on PATH. Like the real one, it passes on next to none of the environment.
+# Launchers find this ssh first on PATH. Like the real one, it passes on next to none of the environment,
+# and runs the command in bash, the usual login shell.
 cat >"$folder/ssh" <<'END'
 #!/bin/sh
 while [ "${1#-}" != "$1" ]; do shift; done
 host=$1
 shift
-exec env -i PATH="$PATH" HOME="$HOME" "${0%/*}/on" "$host" sh -c "$*"
+exec env -i PATH="$PATH" HOME="$HOME" "${0%/*}/on" "$host" bash -c "$*"
 END
 chmod +x "$folder/on" "$folder/ssh"
 

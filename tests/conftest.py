@@ -4,6 +4,10 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("support")
 
 from support.kinds import KINDS, Kind, why_no_gpu  # noqa: E402
+from support.tunings import TUNINGS  # noqa: E402
+
+from distcomm import _native  # noqa: E402
+from distcomm.host import tuning  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -13,13 +17,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--isa", choices=["portable", "avx2"], help="run the CPU engines on this instruction set")
+    parser.addoption("--tuning", choices=TUNINGS, help="use this tuning, whatever the processor")
 
 
 def pytest_configure(config):
     if config.getoption("isa"):
-        from distcomm import _native
-
         _native.use_instruction_set(config.getoption("isa"))
+    if config.getoption("tuning"):
+        tuning.use(TUNINGS[config.getoption("tuning")])
 
 
 def pytest_collection_modifyitems(config, items):

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
-
-if TYPE_CHECKING:
-    from distcomm.bench.job import Job
+from typing import Any, TypeAlias
 
 Array: TypeAlias = Any  # NumPy's, CuPy's or PyTorch's
 Call: TypeAlias = Callable[[], Any]
@@ -41,16 +38,6 @@ class Case:
     floor: Call | None = None
     net_of_floor: bool = False  # report the time that each contender adds to the floor's
     meter: Meter | None = None
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A case before its memory is allocated."""
-
-    name: str
-    build: Callable[[Job], Case]
-    headline: bool = False  # part of a bare --quick run
-    local: bool = False  # rank 0 runs it alone
 
 
 class Skip(Exception):

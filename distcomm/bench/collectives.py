@@ -136,18 +136,6 @@ def ordinary(
     return exchange.case(*contenders)
 
 
-def rewritten(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:
-    """The inputs are written before each call, as in a real program, so no other core still has them in its cache."""
-    exchange = Exchange(job, collective, shapes)
-    work = collective, exchange.inputs, exchange.outputs
-    write = peers.copies(exchange.inputs, [x.copy() for x in exchange.inputs])
-    case = exchange.case(
-        Contender("distcomm", peers.in_turn([write, _call(job.world, *work)])),
-        Contender("mpi4py per tensor", peers.in_turn([write, peers.per_tensor(job, *work)])),
-    )
-    return replace(case, floor=write, net_of_floor=True)
-
-
 def strided(job: Job, collective: str, layout: str, rows: int, columns: int) -> Case:
     exchange = Exchange(job, collective, [(rows * job.size, columns)])
     view = laid_out(exchange.inputs[0].reshape(-1, columns), layout)

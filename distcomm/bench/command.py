@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from distcomm.launcher import add_host_arguments, launch, launched_by
 
 if TYPE_CHECKING:
-    from distcomm.bench.case import Entry
+    from distcomm.bench.entry import Entry
 
 STANDARD_OUTPUT = "-"
 

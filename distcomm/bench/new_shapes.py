@@ -21,10 +21,8 @@ KERNELS: dict[str, tuple[Callable[[list[Array]], Array], Callable[[list[Array]],
 _LENGTHS = 600  # more than there are cached plans
 
 
-def first_call(job: Job, collective: str, shapes: Sequence[Shape], in_full: bool = False) -> Case:
-    """`in_full` makes the key a tuple, which no blueprint takes."""
-    exchange, numbers = Exchange(job, collective, shapes), count()
-    keys = zip(numbers) if in_full else numbers
+def first_call(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:
+    exchange, keys = Exchange(job, collective, shapes), count()
     x, out = (side[0] if len(shapes) == 1 else side for side in (exchange.inputs, exchange.outputs))
     method = getattr(job.world, collective)
 

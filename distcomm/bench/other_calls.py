@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from distcomm.bench import peers
 from distcomm.bench.case import Array, Call, Case, Contender, Skip
 from distcomm.bench.job import Job
 from distcomm.bench.pattern import Pattern, poison
@@ -22,14 +21,10 @@ CALLS = (
     "async sendrecv",
     "async recv, then send",
 )
-REWRITTEN = ("in place all_gather", "sendrecv")
 
 
-def other_call(job: Job, name: str, length: int, rewritten: bool = False) -> Case:
-    """`length` is that of the whole tensor, of which a gather's inputs and a scatter's results are shards.
-
-    An input that is `rewritten` before each call is in its own rank's cache, and in no other, as in a real program.
-    """
+def other_call(job: Job, name: str, length: int) -> Case:
+    """`length` is that of the whole tensor, of which a gather's inputs and a scatter's results are shards."""
     world, comm, rank, size = job.world, job.comm, job.rank, job.size
     if name == "send" and size == 1:
         raise Skip("needs two ranks")
@@ -97,15 +92,10 @@ def other_call(job: Job, name: str, length: int, rewritten: bool = False) -> Cas
         "async recv, then send": (receive_first, requests),
     }
     ours, peer = calls[name]
-    floor = job.device.plain_copy(x.nbytes)
-    if rewritten:
-        floor = peers.copies([x], [x.copy()]) if own is None else peers.copies([own], [shard])
-        ours, peer = peers.in_turn([floor, ours]), peers.in_turn([floor, peer])
     return Case(
         [Contender("distcomm", ours, reset=reset), Contender("mpi4py", peer, reset=reset)],
         outputs,
         lambda found: all(map(np.array_equal, found, expected)),
         x.nbytes,
-        floor=floor,
-        net_of_floor=rewritten,
+        floor=job.device.plain_copy(x.nbytes),
     )

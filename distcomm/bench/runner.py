@@ -4,7 +4,8 @@ import gc
 import time
 from typing import Any
 
-from distcomm.bench.case import Entry, Skip
+from distcomm.bench.case import Skip
+from distcomm.bench.entry import Entry
 from distcomm.bench.job import Job
 from distcomm.bench.report import Report
 from distcomm.bench.results import Result

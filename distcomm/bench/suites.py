@@ -5,12 +5,23 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from distcomm.bench import collectives, kernels, new_shapes, other_calls, pipelines, sequences
-from distcomm.bench.case import Case, Entry, Shape
+from distcomm.bench import (
+    collectives,
+    gradients,
+    irregular,
+    kernels,
+    new_shapes,
+    other_calls,
+    pipelines,
+    resharding,
+    sequences,
+)
+from distcomm.bench.case import Case, Shape
 from distcomm.bench.collectives import COLLECTIVES
+from distcomm.bench.entry import Entry
 from distcomm.bench.job import Job
 from distcomm.bench.layouts import LAYOUTS
-from distcomm.bench.workloads import WORKLOADS, ddp_buckets, gpt2, resnet50, vectors
+from distcomm.bench.workloads import WORKLOADS, ddp_buckets, gpt2, gpt2_matrices, resnet50, vectors
 
 REDUCED_DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -116,7 +127,7 @@ def _sweep() -> Iterator[Entry]:
 
 
 def _awkward_tensors(moved_dtypes: tuple[str, ...] = ()) -> Iterator[Entry]:
-    for length in (16411, 28001, 262147, 4194319):
+    for length in (16411, 4194319):
         yield from _each_collective(f"odd {length}", collectives.ordinary, [(length,)])
     odd = [(length + 1,) for (length,) in WORKLOADS["many_small"]()]
     yield from _each_collective("odd many_small", collectives.ordinary, odd)
@@ -126,22 +137,17 @@ def _awkward_tensors(moved_dtypes: tuple[str, ...] = ()) -> Iterator[Entry]:
         yield _entry(f"dtype {dtype} all_gather", collectives.ordinary, "all_gather", [(1 << 20,)], dtype)
     for layout in LAYOUTS:
         yield from _each_collective(f"strided {layout}", collectives.strided, layout, 1000, 1000)
-        yield from _each_collective(f"strided small {layout}", collectives.strided, layout, 150, 300)
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):
         yield from _each_collective(f"no out {name}", collectives.allocating, WORKLOADS[name]())
-    for size, length in (("64MiB", 1 << 24), ("512MiB", 1 << 27)):
-        yield from _each_collective(f"no out {size}", collectives.allocating, [(length,)])
 
 
 def _cliffs() -> Iterator[Entry]:
     yield from _awkward_tensors(MOVED_DTYPES)
-    for size, length in (("256KiB", 1 << 16), ("4MiB", 1 << 20)):
-        yield from _each_collective(f"rewritten {size}", collectives.rewritten, [(length,)])
     for name in ("one_4k", "one_1m", "many_small", "resnet50"):
         yield from _each_collective(f"first call {name}", new_shapes.first_call, WORKLOADS[name]())
-    yield from _each_collective("first call 128KiB", new_shapes.first_call, [(1 << 15,)])
-    for name in ("one_1m", "many_small", "resnet50"):
-        yield from _each_collective(f"first call in full {name}", new_shapes.first_call, WORKLOADS[name](), True)
+    for name in irregular.CALLS:
+        for tensors in (1, 1000):
+            yield _entry(f"new shapes {name} of {tensors}", irregular.irregular, name, tensors)
     for size, length in (("128KiB", 1 << 15), ("4MiB", 1 << 20)):
         for name in ("all_gather", "all_to_all"):
             yield _entry(f"unknown lengths {size} {name}", new_shapes.unknown_lengths, name, length)
@@ -154,8 +160,6 @@ def _others() -> Iterator[Entry]:
     for size, length in (("128KiB", 1 << 15), ("1MiB", 1 << 18), ("16MiB", 1 << 22)):
         for name in other_calls.CALLS:
             yield _entry(f"{size} {name}", other_calls.other_call, name, length)
-        for name in other_calls.REWRITTEN:
-            yield _entry(f"{size} rewritten {name}", other_calls.other_call, name, length, True)
 
 
 def _scaling() -> Iterator[Entry]:
@@ -171,6 +175,7 @@ def _memory() -> Iterator[Entry]:
         yield from _each_collective(f"gpt2 {transport}", collectives.peak_memory, gpt2(), transport, False)
         name = f"10 gpt2 in place {transport}"
         yield from _each_collective(name, collectives.peak_memory, gpt2() * 10, transport, True)
+    yield _entry("gpt2 reshard", resharding.peak_memory, gpt2_matrices())
 
 
 def _link() -> Iterator[Entry]:
@@ -241,11 +246,28 @@ def _drawn_kernel(seed: int) -> Entry:
 
 
 def _shapes() -> Iterator[Entry]:
-    return map(_drawn_kernel, range(200))
+    return map(_drawn_kernel, range(50))
 
 
 def _pipelines() -> Iterator[Entry]:
     return (_entry(name, pipelines.fused, chain) for name, chain in pipelines.CHAINS.items())
+
+
+def _rows_to_columns() -> Iterator[Entry]:
+    yield _entry("gpt2 rows to columns", resharding.transpose, gpt2_matrices(), (0, 1))
+
+
+def _resharding() -> Iterator[Entry]:
+    yield from _rows_to_columns()
+    yield _entry("gpt2 beside DTensor", resharding.beside_dtensor, gpt2_matrices())
+    yield _entry("gpt2 first call", resharding.first_call, gpt2_matrices())
+    yield _entry("gpt2 to other ranks in bfloat16", resharding.to_other_ranks, gpt2_matrices())
+    for axis in (0, 1):
+        name = f"256x256x256 complex64 axis {axis} to {axis + 1}"
+        yield _entry(name, resharding.transpose, [(256, 256, 256)], (axis, axis + 1), "complex64")
+    for axis in (0, 2):
+        yield _entry(f"halos of 8 of 128x128x128 axis {axis}", resharding.halos, 8, 128, axis)
+    yield _entry("planning gpt2 for 32x32 ranks", resharding.planning, gpt2_matrices(), 32, local=True)
 
 
 def _ddp_step(job: Job) -> Case:
@@ -259,6 +281,7 @@ def _training() -> Iterator[Entry]:
     yield _entry("distilgpt2 DDP buckets", collectives.torch_buckets, ddp_buckets(gpt2(layers=6)))
     yield _entry("distilgpt2 time added to a DDP step", _ddp_step)
     yield from _each_collective("resnet50 torch tensors", collectives.torch_lists, resnet50())
+    yield _entry("many_small all_gather and its gradient", gradients.differentiated_gather, WORKLOADS["many_small"]())
 
 
 def _gpu_kernels() -> Iterator[Entry]:
@@ -287,6 +310,7 @@ SUITES: dict[str, dict[str, Callable[[], Iterator[Entry]]]] = {
         "kernels": _kernels,
         "shapes": _shapes,
         "pipelines": _pipelines,
+        "resharding": _resharding,
         "training": _training,
     },
     "cuda": {  # in this order, rank 0 has the GPU to itself at first
@@ -295,5 +319,6 @@ SUITES: dict[str, dict[str, Callable[[], Iterator[Entry]]]] = {
         "models": _gpu_models,
         "sweep": _sweep,
         "cliffs": _awkward_tensors,
+        "resharding": _rows_to_columns,
     },
 }

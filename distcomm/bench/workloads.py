@@ -37,6 +37,10 @@ def gpt2(layers: int = 12) -> list[Shape]:
     return [(VOCABULARY, WIDTH), (CONTEXT, WIDTH), *(attention + perceptron) * layers, *norm]
 
 
+def gpt2_matrices() -> list[Shape]:
+    return [shape for shape in gpt2() if len(shape) == 2]
+
+
 def vectors(count: int, longest: int) -> list[Shape]:
     """`count` vectors of random even lengths from 16 to `longest`, the same in every run."""
     draw = random.Random(0).randint

@@ -1,1 +1,1 @@
-"""Groups: starting them, agreeing on calls, running those in order, and ending."""
+"""`Group`, and what surrounds its calls: start-up, fork and exit."""

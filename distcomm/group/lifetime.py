@@ -4,62 +4,35 @@ import atexit
 import contextlib
 import io
 import os
+import signal
 import sys
-import threading
 import time
 from functools import cache
 from types import TracebackType
-from typing import Any, NoReturn, Protocol
+from typing import Any
 
-from distcomm import _native
-from distcomm.group import work
-from distcomm.launcher import let_output_leave, load_mpi
+import distcomm._native as _native
+from distcomm.errors import PeerError
+from distcomm.group import exit_code
+from distcomm.group.exits import Exits
+from distcomm.launcher import asked_to_stop, let_output_leave, load_mpi, waiting_at_exit
+from distcomm.runtime import members, work
+from distcomm.settings import Settings
 from distcomm.trace import flush_timelines
 
+# When all ranks fail alike, one of them may still have a report to print. It gets this many seconds.
+_FAILURE_GRACE = 3
 
-class Member(Protocol):
-    def close(self, reason: str = ...) -> None: ...
-    def disown(self) -> None: ...
-    def retire(self) -> bool: ...
-
-
-_lock = threading.RLock()
-_open: list[Member] = []
-_closed: list[Member] = []  # until the other ranks have closed them too
-_doom: list[str] = []
-
-
-def opened(member: Member) -> None:
-    with _lock:
-        _open.append(member)
-
-
-def closed(member: Member) -> None:
-    with _lock:
-        _open.remove(member)
-        _closed.append(member)
-    sweep()
-
-
-def open_members() -> list[Member]:
-    return list(_open)
-
-
-def sweep() -> None:
-    with _lock:
-        _closed[:] = [member for member in _closed if not member.retire()]
-
-
-def doom(reason: str) -> None:
-    """A rank is lost, and MPI_Finalize would wait for it for ever: leaving the process now ends the job."""
-    _doom.append(reason)
+_has_left = False
+exits: Exits | None = None  # made with the first group of the whole job
 
 
 def abort(code: int) -> None:
     with contextlib.suppress(Exception):
         flush_timelines()
     let_output_leave()
-    load_mpi().COMM_WORLD.Abort(code)
+    # If another rank has failed already, this one's error is probably a consequence.
+    load_mpi().COMM_WORLD.Abort((exits and exits.announced_failure()) or code)
 
 
 def _has_peers() -> bool:
@@ -67,41 +40,62 @@ def _has_peers() -> bool:
     return not work.forked and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1
 
 
-def _leave(*_: Any) -> None:
-    if work.forked or load_mpi().Is_finalized():
+def _await_the_others(code: int) -> None:
+    """A rank that has failed ends the job, unless the others exit soon too."""
+    patience: float = _FAILURE_GRACE
+    if code == 128 + signal.SIGTERM or asked_to_stop():  # The others may be saving their state.
+        patience = exits.timeout if exits else Settings.timeout
+    deadline = time.monotonic() + patience
+    while not members.abort_reasons and not (members.sweep() and exits and exits.all_arrived()):
+        if time.monotonic() > deadline:
+            members.abort_at_exit(f"rank {load_mpi().COMM_WORLD.Get_rank()} has exited with code {code}")
+        time.sleep(0.001)
+
+
+@waiting_at_exit()
+def _leave() -> None:
+    global _has_left
+    if work.forked or _has_left or load_mpi().Is_finalized():
         return
+    _has_left, code = True, exit_code.exit_code()
     try:
-        for member in open_members():
-            member.close("exited")
-        while _closed and not _doom:
+        if exits:
+            exits.arrive(code)
+        for member in members.open_members():
+            member.close(f"exited with code {code}" if code else "exited")
+        if code and _has_peers():
+            _await_the_others(code)
+        while not members.abort_reasons and not members.sweep():
             time.sleep(0.001)
-            sweep()
     except KeyboardInterrupt:
         abort(130)
     flush_timelines()
-    if _doom:
-        print(f"distcomm: ending the job, because {_doom[0]}", file=sys.stderr)
-        abort(1)
+    if members.abort_reasons:
+        with contextlib.suppress(OSError, ValueError):  # The program may have closed the stream.
+            print(f"distcomm: ending the job, because {members.abort_reasons[0]}", file=sys.stderr)
+        abort(code or 1)
+
+
+def _before_finalize(*_: Any) -> None:
+    _leave()
+    if exits:
+        exits.finish()
+
+
+def _await_the_cause() -> None:
+    """After a PeerError, the other rank may still be on its way to an exit code, which should be the job's."""
+    deadline = time.monotonic() + _FAILURE_GRACE
+    with contextlib.suppress(KeyboardInterrupt):
+        while exits and not exits.announced_failure() and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def _in_child() -> None:
     work.forked = True
-    for member in _open:
+    for member in members.open_members():
         member.disown()
     # mpi4py would finalise MPI at this child's exit too, in the rank's name, so the child stops just short of that.
-    # Python tells no hook its exit code, hence the stand-in for sys.exit.
-    asked: list[Any] = [0]
-
-    def remember_and_exit(code: Any = None, /) -> NoReturn:
-        asked.append(code or 0)
-        raise SystemExit(code)
-
-    def stop_short() -> None:
-        code = 1 if hasattr(sys, "last_value") or not isinstance(asked[-1], int) else asked[-1]
-        _native.skip_exit_functions(code & 0xFF)
-
-    sys.exit = remember_and_exit
-    atexit.register(stop_short)
+    atexit.register(lambda: _native.skip_exit_functions(exit_code.exit_code()))
 
 
 @cache
@@ -112,13 +106,17 @@ def install_hooks() -> None:
         try:
             show(kind, error, traceback)
         finally:
-            if _has_peers() and not hasattr(sys, "ps1"):
+            # In a job that has been asked to stop the others may be saving, and `distcomm run` decides when it ends.
+            if _has_peers() and not hasattr(sys, "ps1") and not asked_to_stop():
                 if isinstance(sys.stderr, io.StringIO):  # torch.distributed's hook means to print it after this one
                     print(sys.stderr.getvalue(), end="", file=sys.__stderr__, flush=True)
+                if isinstance(error, PeerError):
+                    _await_the_cause()
                 abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
 
     sys.excepthook = show_and_abort
+    exit_code.watch()
     atexit.register(_leave)
     os.register_at_fork(after_in_child=_in_child)
     # MPI deletes this attribute first thing in a Finalize that the program calls itself.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_leave), True)
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_before_finalize), True)

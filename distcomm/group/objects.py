@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from distcomm.errors import raised_by_handler
+
 _LENGTH = struct.Struct("q")
 
 
@@ -14,6 +16,8 @@ def pickled(value: object) -> Any:
     try:
         return np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
     except Exception as error:
+        if isinstance(error, MemoryError) or raised_by_handler(error):
+            raise
         raise TypeError(f"obj is a {type(value).__name__} that cannot be pickled: {error}") from None
 
 

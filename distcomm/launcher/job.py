@@ -1,31 +1,31 @@
-"""Running a job: mpiexec's command line and environment, and making sure that it ends."""
+"""Running a job from start to end. keeper.py describes the processes that it is made of."""
 
 import contextlib
-import ctypes
+import json
+import math
 import os
-import shutil
+import secrets
+import select
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from urllib.parse import quote
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 
+from distcomm.launcher import messages, signals
+from distcomm.launcher.errands import read_survey
 from distcomm.launcher.hosts import place
-from distcomm.launcher.library import Family, find_library, find_mpiexec
-from distcomm.launcher.rank import FAILURE_FILE, HOSTS_NAMED
+from distcomm.launcher.keepers import Keepers
+from distcomm.launcher.mpiexec import HOST_LISTS, Mpiexec
+from distcomm.launcher.relay import relay
+from distcomm.launcher.variables import Layout, free_port
+from distcomm.launcher.verdict import GRACE_SECONDS, Verdict, shell_code
 
-_RANK_SCRIPT = Path(__file__).with_name("rank.py")
-_GRACE_SECONDS = 3  # for each of two signals, which keeps a Ctrl-C under ten seconds
-_PR_SET_PDEATHSIG = 1
-
-# MPICH gives remote ranks the whole environment; Open MPI only the variables that it is told to.
-_FORWARDED_PREFIXES = ("DISTCOMM_", "PYTHON", "MPI4PY_", "OMP_", "NCCL_", "UCX_", "FI_", "LD_LIBRARY_PATH")
-
-# What a launcher tells its own ranks. A job started by one of those ranks must not take them for its own.
-_RANK_PREFIXES = ("PMI_", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_", "OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE")
+_TICK_SECONDS = 0.02
+_GATHER_SECONDS = 0.25  # One request can arrive twice: timeout(1) signals its child, and then its process group.
 
 
 def launch(
@@ -36,81 +36,128 @@ def launch(
     tag_output: bool = False,
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
+    pass_signals: bool = False,
 ) -> int:
     """Run `python ARGUMENTS` (a script, or `-m` and a module, then its arguments) on `ranks` ranks.
 
     Returns the job's exit code. `hosts` holds entries such as "node1:4"; `env` adds variables on every rank.
+    With `pass_signals`, which needs the main thread, this process's signals go to the ranks.
     The job is ended before any exception leaves, be it KeyboardInterrupt or subprocess.TimeoutExpired.
     """
     if ranks < 1:
         raise ValueError(f"a job needs at least 1 rank, not {ranks}")
-    env = env or {}
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_RANK_PREFIXES)}
-    forwarded = sorted({name for name in environment if name.startswith(_FORWARDED_PREFIXES)}.union(env))
-    placement = "" if hosts is None else ",".join(f"{name}:{count}" for name, count in place(hosts, ranks).items())
-    command = [find_mpiexec(), "-n", str(ranks), *_options(placement, tag_output, forwarded)]
-    # mpiexec acts on words such as ":" and "--mca" wherever they stand, and drops empty ones.
-    command += [sys.executable, str(_RANK_SCRIPT), *("+" + quote(os.fsencode(word)) for word in arguments)]
-    if hosts is None and find_library().family is Family.MPICH:
-        return _supervise(command, {**environment, **env}, timeout, None)
-    with tempfile.TemporaryDirectory(prefix="distcomm-") as folder:
-        failed = Path(folder, "failed")
-        reporting = {FAILURE_FILE: str(failed), HOSTS_NAMED: "" if hosts is None else "1"}
-        return _supervise(command, {**environment, **env, **reporting}, timeout, failed)
+    expiry = time.monotonic() + (math.inf if timeout is None else timeout)
+    mpiexec = Mpiexec(ranks, {} if hosts is None else place(hosts, ranks), env or {})
+    layout: Layout | None = Layout(socket.gethostname(), free_port(), [])
+    if hosts or any(name.startswith(HOST_LISTS) for name in os.environ):
+        with mpiexec.running(["errands", "survey"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as survey:
+            output = survey.communicate(timeout=timeout)[0].decode(errors="replace")
+        layout = read_survey(output, ranks)
+    if layout is None:
+        print(f"{output}distcomm: mpiexec could not start a process for every rank", file=sys.stderr)
+        return shell_code(survey.returncode) or 1
+
+    name, caught = secrets.token_hex(8), list[int]()
+    words = ["keeper", "stand_in", name, str(ranks), json.dumps(asdict(layout)), *arguments]
+    with contextlib.ExitStack() as stack:
+        if pass_signals:
+            stack.enter_context(signals.catching(caught.append))
+        keepers = Keepers(name, mpiexec, stack)
+        stdin = subprocess.DEVNULL if _in_background() else None
+        process = stack.enter_context(
+            mpiexec.running(words, tag_output=tag_output, stdin=stdin, stderr=subprocess.PIPE)
+        )
+        job = _Job(process, name, keepers, Verdict(ranks), caught)
+        try:
+            if not job.watch(expiry):
+                raise subprocess.TimeoutExpired(process.args, timeout or 0)
+        except BaseException as error:
+            job.pass_on(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
+            job.watch(time.monotonic() + GRACE_SECONDS)
+            job.end(patient=False)
+            raise
+        return job.end(patient=True)
 
 
-def _options(placement: str, tag_output: bool, forwarded: list[str]) -> list[str]:
-    if find_library().family is Family.MPICH:
-        return (["-hosts", placement] if placement else []) + (["-prepend-rank"] if tag_output else [])
-    # Open MPI's default binds a rank to one core, which its background thread would have to share.
-    options = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
-    options += ["--host", placement] if placement else []
-    options += ["--tag-output"] if tag_output else []
-    return options + [word for name in forwarded for word in ("-x", name)]
+class _Job:
+    """A job whose mpiexec has started. Signal handlers append to `caught`."""
 
+    def __init__(
+        self, mpiexec: subprocess.Popen[bytes], name: str, keepers: Keepers, verdict: Verdict, caught: list[int]
+    ) -> None:
+        self._mpiexec, self._keepers, self._verdict, self._caught = mpiexec, keepers, verdict, caught
+        self._gathered_by, self._held_up_at = math.inf, -math.inf
+        self._done = threading.Event()
+        assert mpiexec.stderr
+        source = mpiexec.stderr.fileno(), messages.marker(name)
+        self._relay = threading.Thread(target=relay, args=(*source, keepers.relayed, self._done), daemon=True)
+        self._relay.start()
 
-def _supervise(command: list[str], environment: dict[str, str], timeout: float | None, failed: Path | None) -> int:
-    prctl = ctypes.CDLL(None).prctl
-    # In a session of its own, mpiexec gets each signal once, from here: a second makes it quit without cleaning up.
-    # If this process is killed outright, the kernel sends the signal.
-    mpiexec = subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL if _in_background() else None,
-        start_new_session=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-    )
-    try:
-        code = _wait_until_failure(mpiexec, timeout, failed) if failed else mpiexec.wait(timeout)
-    except BaseException as error:
-        _end(mpiexec, signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
-        raise
-    finally:
-        if find_library().family is Family.OPEN_MPI:
-            # A launcher that was killed or crashed leaves this, and the next one to get its process id cannot start.
-            shutil.rmtree(Path(tempfile.gettempdir(), f"ompi.{mpiexec.pid}"), ignore_errors=True)
-    return code if code >= 0 else 128 - code
+    def pass_on(self, number: int) -> None:
+        self._verdict.note_signal(number, time.monotonic())
+        if not self._verdict.insisted:
+            self._keepers.pass_on(number)
 
+    def watch(self, expiry: float) -> bool:
+        """Wait until the job is over or must be ended. False if `expiry` comes first."""
+        while self._mpiexec.poll() is None:
+            now = time.monotonic()
+            if now >= self._verdict.deadline() and not self._caught and not self._reader_is_slow():
+                break
+            if self._keepers.lost_one:  # mpiexec is ending the job, and knows its exit code.
+                self._wait_until(lambda: self._mpiexec.poll() is not None)
+                break
+            if now >= expiry:
+                return False
+            self._tick()
+        return True
 
-def _wait_until_failure(mpiexec: subprocess.Popen[bytes], timeout: float | None, failed: Path) -> int:
-    """Once a rank has failed, do not wait long.
+    def end(self, patient: bool) -> int:
+        """End what is left of the job, and return its exit code. If `patient`, a slow reader gets all the output."""
+        if self._verdict.code() is not None or not self._verdict.all_exited:
+            self._keepers.end()  # After a success they go by themselves.
+        # Open MPI's launcher waits on for a host that it cannot reach, and can hang while it ends a rank.
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self._mpiexec.poll() is None and ((patient and self._reader_is_slow()) or time.monotonic() < deadline):
+            self._tick()
+        own_code = self._mpiexec.poll()
+        self._mpiexec.kill()
+        self._done.set()
+        self._wait_until(lambda: not self._keepers.any_connected)  # They are cleaning up.
+        self._relay.join(None if patient and not self._verdict.interrupted else GRACE_SECONDS)
+        self._tick(0)
+        if explanation := self._verdict.explanation():
+            with contextlib.suppress(OSError):
+                print(f"distcomm: the job failed, because {explanation}", file=sys.stderr)
+        if (code := self._verdict.code()) is not None:
+            return code
+        return int(not self._verdict.all_exited) if own_code is None else shell_code(own_code)
 
-    Open MPI's launcher waits on for a host that it cannot reach, and can hang or crash while it ends a rank that is
-    still connecting to it.
-    """
-    start = time.monotonic()
-    while not failed.exists():
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            mpiexec.wait(0.1)
-            break
-        if timeout is not None and time.monotonic() - start > timeout:
-            raise subprocess.TimeoutExpired(mpiexec.args, timeout)
-    try:
-        code = mpiexec.wait(_GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
-        _end(mpiexec, signal.SIGTERM)
-        code = 1
-    return int(failed.read_text() or code) if failed.exists() else code
+    def _reader_is_slow(self) -> bool:
+        """Whether the ranks or mpiexec may only be waiting for the reader of their output, such as a pager."""
+        if len(select.select([], [1, 2], [], 0)[1]) < 2:
+            self._held_up_at = time.monotonic()
+        return time.monotonic() < self._held_up_at + GRACE_SECONDS and not self._verdict.interrupted
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        while not condition() and time.monotonic() < deadline:
+            self._tick()
+
+    def _tick(self, seconds: float = _TICK_SECONDS) -> None:
+        if self._caught:
+            self._gathered_by = min(self._gathered_by, time.monotonic() + _GATHER_SECONDS)
+        if time.monotonic() >= self._gathered_by:
+            self._gathered_by = math.inf
+            numbers = self._caught[:]
+            del self._caught[: len(numbers)]
+            for number in dict.fromkeys(numbers):
+                self.pass_on(number)
+            if signal.SIGTSTP in numbers and signal.SIGCONT not in numbers:
+                self._keepers.send_now()
+                signals.suspend()
+        if statuses := self._keepers.exchange(seconds):
+            self._verdict.note_statuses(statuses, time.monotonic())
 
 
 def _in_background() -> bool:
@@ -119,13 +166,3 @@ def _in_background() -> bool:
         return os.tcgetpgrp(0) != os.getpgrp()
     except OSError:
         return False
-
-
-def _end(mpiexec: subprocess.Popen[bytes], first: signal.Signals) -> None:
-    """Ranks blocked inside MPI never run Python's SIGINT handler, so ask twice and then insist."""
-    for request in (first, signal.SIGTERM):
-        mpiexec.send_signal(request)
-        with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-            mpiexec.wait(_GRACE_SECONDS)
-    mpiexec.kill()
-    mpiexec.wait()

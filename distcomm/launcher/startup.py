@@ -8,6 +8,7 @@ from types import ModuleType
 
 from distcomm.errors import DistcommError
 from distcomm.launcher.library import Family, find_library
+from distcomm.launcher.workers import place_of_parent
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def launched_by() -> Launcher | None:
 
 def load_mpi() -> ModuleType:
     """Import `mpi4py.MPI`, which initialises MPI. Raises DistcommError if the ranks cannot find each other."""
+    if "mpi4py.MPI" not in sys.modules and place_of_parent():
+        raise DistcommError("this process is a worker that a rank has spawned; only the rank itself may start MPI")
     library = find_library()
     launcher = launched_by()
     # MPICH dies of these inside the import, so they cannot wait for the check below.

@@ -1,1 +1,1 @@
-"""Shapes and strides in, tables of runs out. Nothing here touches data."""
+"""What each call does, as a recipe that knows no shapes. native/plan/ applies a recipe to a call's tensors."""

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from distcomm.plan.lanes import INPUT, PARTIAL, RESULT
-from distcomm.plan.traffic import Pattern, arrival_lanes
 from distcomm.schedules import folds
 from distcomm.schedules.spreads import spread, spread_stages
-from distcomm.schedules.steps import OWN_INPUT, Schedule, Step, Topology
+from distcomm.schedules.steps import INPUT, OWN_INPUT, PARTIAL, RESULT, Pattern, Schedule, Step, Topology, arrival_lanes
 
 # Below this, a lane's time is its number of stages rather than its bytes.
 SMALL_LANE = 16 << 10

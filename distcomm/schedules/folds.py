@@ -1,7 +1,6 @@
 """Schedules that reduce a lane onto its owner. Each gives one rank's steps; the owner's last has the result."""
 
-from distcomm.plan.lanes import INPUT, PARTIAL, RESULT
-from distcomm.schedules.steps import OWN_INPUT, Step, Topology
+from distcomm.schedules.steps import INPUT, OWN_INPUT, PARTIAL, RESULT, Step, Topology
 
 
 def _inputs_of(members: tuple[int, ...] | range, rank: int) -> list[int]:

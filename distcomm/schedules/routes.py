@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from distcomm.schedules.steps import OWN_INPUT, Schedule, Step, Topology
+from distcomm.schedules.choice import choose
+from distcomm.schedules.steps import OWN_INPUT, Pattern, Schedule, Step, Topology
 
-# In place of a mate, as in native/exchange.h.
+# In place of a local peer, as in native/exchange/exchange.h.
 FROM_INPUT, FROM_INBOX = -1, -2
 
 
 class RoutedStep(NamedTuple):
     stage: int
     lane: int
-    sources: list[tuple[int, int]]  # a mate and a slot of its bank; or FROM_INBOX and the number of a receive
+    sources: list[tuple[int, int]]  # a local peer and a slot of its bank; or FROM_INBOX and the number of a receive
     reads: int
     writes: int
     keep: bool
@@ -50,7 +52,7 @@ def _in_order(schedule: Schedule, rank: int, size: int) -> list[Step]:
 
 
 def route(schedule: Schedule, topology: Topology, rank: int) -> Route:
-    size, mates = topology.size, topology.islands[topology.island_of[rank]]
+    size, local_peers = topology.size, topology.islands[topology.island_of[rank]]
     steps = _in_order(schedule, rank, size)
     reads = defaultdict(list)
     for at, step in enumerate(steps):
@@ -62,13 +64,13 @@ def route(schedule: Schedule, topology: Topology, rank: int) -> Route:
     found = {}
     for peer, readers in reads.items():
         slots: Iterator[int] = iter(())
-        if peer in mates:
+        if peer in local_peers:
             sending = [step for step in _in_order(schedule, peer, size) if step.to]
             slots = (slot for slot, step in enumerate(sending) if rank in step.to)
         for at in sorted(readers, key=lambda at: _order(steps[at], peer, size)):
             step = steps[at]
-            if peer in mates:
-                found[at, peer] = (mates.index(peer), next(slots))
+            if peer in local_peers:
+                found[at, peer] = (local_peers.index(peer), next(slots))
             else:
                 found[at, peer] = (FROM_INBOX, len(receives))
                 only_kept = len(step.sources) == 1 and step.reads == step.writes and not step.to
@@ -84,3 +86,11 @@ def route(schedule: Schedule, topology: Topology, rank: int) -> Route:
         )
         used += bool(step.to)
     return Route(routed, receives, schedule.stages)
+
+
+@lru_cache(maxsize=64)
+def routed(
+    pattern: Pattern, topology: Topology, root: int, large: bool, ordered: bool, rank: int
+) -> tuple[Schedule, Route]:
+    schedule = choose(pattern, topology, root, large, ordered)
+    return schedule, route(schedule, topology, rank)

@@ -1,6 +1,6 @@
 """Schedules that bring a lane from its owner to every rank.
 
-The lane enters each island once, at its delegate, which passes it on to other islands and to its own mates.
+The lane enters each island once, at its delegate, which passes it on to other islands and to its own local peers.
 Islands are numbered by their place after the owner's, and `fanout` 1 makes a ring of them, 2 a binary tree.
 """
 
@@ -26,7 +26,7 @@ def spread(topology: Topology, rank: int, owner: int, first: Step, fanout: int) 
         return Step(stage + 1, lane, [delegate], keep=True, reads=form, writes=form)
     children = range(place * fanout + 1, min(count, (place + 1) * fanout + 1))
     to = [topology.delegate(origin + child, lane, owner) for child in children]
-    to += [mate for mate in topology.islands[island] if mate != rank]
+    to += [peer for peer in topology.islands[island] if peer != rank]
     if rank == owner:
         return first._replace(to=to)
     parent = topology.delegate(origin + (place - 1) // fanout, lane, owner)

@@ -5,11 +5,18 @@ A schedule says what each rank does with one chunk of each lane. What one stage 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from distcomm.plan.lanes import INPUT
-
+Pattern = Literal[
+    "all_reduce", "reduce", "reduce_scatter", "all_gather", "gather", "broadcast", "scatter", "all_to_all"
+]
+INPUT, PARTIAL, RESULT = range(3)  # the forms that elements travel in
 OWN_INPUT = -1  # as a source; a rank's own number there means a message to itself
+
+
+def arrival_lanes(rank: int, size: int) -> list[int]:
+    """In all_to_all, what leaves for rank `d` is lane `d`. These are the lanes of what arrives, by sender."""
+    return [rank if sender == rank else size + sender for sender in range(size)]
 
 
 class Step(NamedTuple):

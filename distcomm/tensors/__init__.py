@@ -1,1 +1,1 @@
-"""Trees of tensors: reading them, describing them, and making results of the same kind."""
+"""Trees of tensors: the array libraries, containers, and outputs that overlap."""

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from distcomm import _native
-from distcomm.dtypes import find_dtype
-from distcomm.errors import DistcommError
-from distcomm.tensors.dlpack import host_array
-from distcomm.tensors.view import HOST, MAX_DIMS, Path, Shape, View
+import distcomm._native as _native
+from distcomm.dtypes import DType, find_dtype
+from distcomm.errors import DistcommError, IntegerOverflow, RequiresGrad
+from distcomm.tensors import containers, dlpack
+from distcomm.tensors.gpu_memory import used_on_current_stream
+from distcomm.tensors.view import HOST, Library, Number, Shape, View
 
-_DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # each with its pinned or managed variant
+_LARGE_INT = 1 << 40  # Smaller ints cannot overflow in a sum over 2^23 ranks.
 
 
 @cache
@@ -23,6 +24,8 @@ def load_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise DistcommError(f"GPU tensors need CuPy: install distcomm's extra cuda12 or cuda13 ({error})") from None
+    if int(cupy.__version__.partition(".")[0]) < 14:
+        raise DistcommError(f"GPU tensors need CuPy 14 or later, not {cupy.__version__}")
     _native.know_cupy(cupy_sample(cupy))
     return cupy
 
@@ -39,8 +42,28 @@ def load_torch() -> Any:
 
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         raise TypeError(f"PyTorch tensors need PyTorch 2.11 or later, not {torch.__version__}")
-    _native.know_torch(torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled)
+    forward_ad, dispatch, is_tracing = torch.autograd.forward_ad, torch.utils._python_dispatch, torch._C._is_tracing
+
+    def may_be_recording() -> bool:
+        """Each call asks this once. If it is true, `_adapt_torch` looks at every tensor."""
+        return bool(forward_ad._current_level >= 0 or dispatch._is_in_torch_dispatch_mode or is_tracing())
+
+    _native.know_torch(torch, may_be_recording)
     return torch
+
+
+def check_not_traced() -> None:
+    """A tracer would record the allocation of a result, but not the copy that fills it."""
+    torch = load_torch()
+    tracer = "torch.jit.trace" if torch._C._is_tracing() else None
+    if torch.utils._python_dispatch.is_in_torch_dispatch_mode():
+        keys = torch._C._TorchDispatchModeKey
+        if torch._C._get_dispatch_mode(keys.PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY):
+            tracer = "make_fx or torch.export"
+        elif torch._C._get_dispatch_mode(keys.FAKE):
+            tracer = "FakeTensorMode"
+    if tracer:
+        raise TypeError(f"{tracer} cannot see what this call does; make the call outside the traced function")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -55,8 +78,19 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
 
 
+def number_kind(value: object) -> Number:
+    """It is part of a plan's key, so a call with a large int gets a plan that checks for overflow."""
+    if isinstance(value, bool):
+        return Number.BOOL
+    if isinstance(value, int):
+        return Number.INT if abs(value) < _LARGE_INT else Number.LARGE_INT
+    if not is_number(value):
+        return Number.NONE
+    return Number.FLOAT if isinstance(value, float) else Number.COMPLEX
+
+
 def adapt(value: Any, writing: bool) -> Any:
-    """The array that stands in for a leaf which the compiled reader does not take as it is."""
+    """The array or opened container that stands in for what the compiled reader does not take as it is."""
     if _is_instance(value, "numpy.ma", "MaskedArray"):
         raise TypeError("a masked array would lose its mask; pass its `data` and `mask`")
     if isinstance(value, np.ndarray):
@@ -66,7 +100,7 @@ def adapt(value: Any, writing: bool) -> Any:
             raise TypeError(f"the scalar {value!r} cannot be written to; use a 0-d array")
         if is_number(value) and isinstance(value, int) and not isinstance(value, bool):
             if not -(1 << 63) <= value < 1 << 63:
-                raise ValueError(f"an int of {value.bit_length()} bits does not fit int64")
+                raise IntegerOverflow(f"an int of {value.bit_length()} bits does not fit int64")
             return np.array(value, np.int64)
         return np.array(value)
     if _is_instance(value, "cupy", "ndarray"):
@@ -75,29 +109,33 @@ def adapt(value: Any, writing: bool) -> Any:
     if is_torch(value):
         return _adapt_torch(value, writing)
     if hasattr(value, "__dlpack__") and not isinstance(value, type):
-        device_type, _ = value.__dlpack_device__()
-        if device_type not in _DLPACK_HOST + _DLPACK_CUDA:
-            raise TypeError(f"DLPack device type {device_type!r} is neither the host nor a CUDA GPU")
-        return host_array(value) if device_type in _DLPACK_HOST else load_cupy().from_dlpack(value)
-    raise TypeError(f"a {type(value).__name__} is neither a tensor, nor None, nor a list, tuple or dict of them")
+        if not dlpack.is_on_gpu(value):
+            return dlpack.host_array(value, writing)
+        array = load_cupy().from_dlpack(dlpack.Checked(value, writing))
+        used_on_current_stream(array)  # The producer's allocator knows nothing of CuPy's stream.
+        return array
+    if container := containers.opened(value):
+        return container
+    raise containers.not_a_tree(value)
 
 
 def _adapt_torch(tensor: Any, writing: bool) -> Any:
     torch = load_torch()
     if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "this tensor requires grad, and the call would cut it off from autograd; "
+        raise RequiresGrad(
+            "this tensor requires grad, but this call, this op, `out=` or `async_op=` cannot record gradients; "
             "use torch.no_grad(), pass tensor.detach(), or use the torch.distributed backend"
         )
+    check_not_traced()
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"a {type(tensor).__name__} has no memory of its own; pass the plain tensor that it wraps")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type not in ("cpu", "cuda"):
         raise TypeError(f"a {tensor.layout} tensor on {tensor.device} is not a strided tensor on the CPU or on CUDA")
     find_dtype(tensor.dtype)
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError("this tensor's storage has been freed")
-    if tensor.numel() and not tensor.data_ptr():
-        raise ValueError("this tensor has no memory behind it; pass a clone")
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError("this is a dual tensor, and the call would lose its tangent; pass what unpack_dual gives")
+    if tensor.numel():
+        _check_storage(tensor)
     if tensor.is_conj() or tensor.is_neg():
         if writing:
             raise ValueError("a lazily conjugated or negated view cannot be written to; pass the tensor that it views")
@@ -105,47 +143,41 @@ def _adapt_torch(tensor: Any, writing: bool) -> Any:
     return tensor
 
 
-def view_of(array: Any, path: Path, slot: int) -> View:
-    """Describes an array that the compiled reader took."""
-    dtype, shape = find_dtype(array.dtype), tuple(array.shape)
-    if len(shape) > MAX_DIMS:
-        raise ValueError(f"it has {len(shape)} dimensions; the limit is {MAX_DIMS}")
-    if isinstance(array, np.ndarray):
-        swapped = not array.dtype.isnative
-        return View(dtype, shape, "numpy", HOST, path, slot=slot, strides=array.strides, swapped=swapped)
-    if _is_instance(array, "cupy", "ndarray"):
-        if not array.dtype.isnative:
-            raise TypeError(f"dtype {array.dtype} is byte-swapped, which a GPU tensor cannot be")
-        return View(dtype, shape, "cupy", array.device.id, path, slot=slot, strides=array.strides)
-    if not (array.is_cpu or array.is_cuda):
-        raise TypeError(f"it is on {array.device}, not on the CPU or on CUDA")
-    strides = tuple(stride * dtype.size for stride in array.stride())
-    return View(dtype, shape, "torch", array.get_device(), path, slot=slot, strides=strides)
+def _check_storage(tensor: Any) -> None:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
+    needed, held = (last + 1) * find_dtype(tensor.dtype).size, tensor.untyped_storage().nbytes()
+    if not held:
+        raise ValueError("this tensor's storage has been freed")
+    if held < needed:
+        raise ValueError(f"this tensor's shape and strides need {needed:,} bytes, but its storage has only {held:,}")
+    if not tensor.data_ptr():
+        raise ValueError("this tensor has no memory behind it; pass a clone")
 
 
-def empty_and_dtype(view: View) -> tuple[Callable[[Shape, Any], Any], Any]:
-    """What makes new dense arrays of `view`'s kind, and the dtype to give it. CuPy's go on the current device."""
-    if view.library == "torch":
+def allocator(library: int, device: int, dtype: DType) -> tuple[Callable[[Shape, Any], Any], Any]:
+    """What makes new dense arrays of that kind, and the dtype to give it. CuPy's go on the current device."""
+    if library == Library.TORCH:
         torch = load_torch()
-        device = torch.device("cpu") if view.device == HOST else torch.device("cuda", view.device)
-        return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device), getattr(torch, view.dtype.name)
-    return np.empty if view.device == HOST else load_cupy().empty, view.dtype.numpy
-
-
-def allocator(view: View) -> Callable[[], Any]:
-    empty, dtype = empty_and_dtype(view)
-    return partial(empty, view.shape, dtype)
+        place = torch.device("cpu") if device == HOST else torch.device("cuda", device)
+        return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=place), getattr(torch, dtype.name)
+    return np.empty if device == HOST else load_cupy().empty, dtype.numpy
 
 
 def zeros_like(view: View) -> Any:
     """A tensor of zeros like `view` that takes the memory of one element."""
-    if view.library == "torch":
-        return allocator(view.result(()))().zero_().expand(view.shape)
+    if view.library == Library.TORCH:
+        empty, dtype = allocator(view.library, view.device, view.dtype)
+        return empty((), dtype).zero_().expand(view.shape)
     if view.device == HOST:
         return np.broadcast_to(np.zeros((), view.dtype.numpy), view.shape)
     cupy = load_cupy()
     with cupy.cuda.Device(view.device):
         return cupy.broadcast_to(cupy.zeros((), view.dtype.numpy), view.shape)
+
+
+def without_grad() -> AbstractContextManager[Any]:
+    return sys.modules["torch"].no_grad() if "torch" in sys.modules else nullcontext()
 
 
 def callers_grad_mode() -> Callable[[], AbstractContextManager[Any]]:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distcomm.public import public
+
 Offsets = NDArray[np.int64]
 
 
@@ -30,7 +32,16 @@ class Ragged:
     _offsets: Offsets
     _values: Any
 
+    @public(
+        values="a tensor with the rows of all sequences",
+        offsets="ints that start at 0, never fall, and end at `len(values)`",
+    )
     def __init__(self, values: Any, offsets: Any) -> None:
+        """A batch of sequences. It keeps `values`, and copies the offsets.
+
+        >>> dc.Ragged(np.arange(3), [0, 2, 3])[0]
+        array([0, 1])
+        """
         if not hasattr(values, "shape"):
             raise TypeError(f"Ragged: values must be a tensor, not {type(values).__name__}")
         if not len(values.shape):
@@ -46,7 +57,13 @@ class Ragged:
         self._hold(values, own)
 
     @classmethod
+    @public(values="a tensor with the rows of all sequences", lengths="ints of 0 or more that add up to `len(values)`")
     def from_lengths(cls, values: Any, lengths: Any) -> "Ragged":
+        """A batch whose sequences have these lengths.
+
+        >>> dc.Ragged.from_lengths(np.arange(3), [2, 1]).offsets
+        array([0, 2, 3])
+        """
         return cls(values, offsets_of(_integers("lengths", lengths)))
 
     def _hold(self, values: Any, offsets: Offsets) -> "Ragged":

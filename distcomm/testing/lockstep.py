@@ -7,6 +7,7 @@ Then the ranks compare verdicts on a group of their own, and all log the reports
 import enum
 import io
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 import distcomm
-from distcomm.group.lifetime import Member, open_members
+from distcomm.runtime.members import Member, open_members
 
 WORLD = pytest.StashKey[distcomm.Group]()
 
@@ -49,7 +50,7 @@ class Lockstep:
     def __init__(self, session: pytest.Session) -> None:
         self._config = session.config
         self._control = distcomm.init(timeout=_PATIENCE_SECONDS)
-        self._config.add_cleanup(self._control.close)
+        self._config.add_cleanup(self._leave)
         self._verdict = Verdict()
         self._lasting: set[Member] = set()  # groups that are not the current test's
         self._check_same_tests(session)
@@ -57,6 +58,11 @@ class Lockstep:
         self._screen = self._terminal._file
         if self._control.rank:
             self._terminal._file = io.StringIO()
+
+    def _leave(self) -> None:
+        """A rank that exits with a failure code soon ends the job, so all wait until rank 0 has made its report."""
+        with self._control, suppress(distcomm.DistcommError):
+            self._control.barrier()
 
     def _check_same_tests(self, session: pytest.Session) -> None:
         collected = self._control.all_gather_object(([item.nodeid for item in session.items], session.testsfailed))

@@ -1,16 +1,20 @@
-"""A `torch.distributed` backend. Importing this module registers it.
-
-Start it under an MPI launcher with `init_process_group("distcomm", init_method="distcomm://")`.
-"""
+"""A `torch.distributed` backend. Importing this module registers it, for `init_process_group("distcomm")`."""
 
 import torch.distributed as _dist
 from torch.distributed.rendezvous import register_rendezvous_handler as _register_rendezvous
 
-from distcomm.torch import _process_group, _startup
+from distcomm.torch import _environment, _process_group, _startup
 
 __all__: list[str] = []
 
-_dist.Backend.register_backend(
-    _process_group.BACKEND, _startup.create_process_group, extended_api=True, devices=_process_group.DEVICE_TYPES
-)
-_register_rendezvous(_process_group.BACKEND, _startup.rendezvous)  # type: ignore[no-untyped-call]
+
+def _register() -> None:
+    """PyTorch 2.14 calls this entry point when a script names the backend without having imported it."""
+    if not hasattr(_dist.Backend, _process_group.BACKEND.upper()):
+        name, devices = _process_group.BACKEND, _process_group.DEVICE_TYPES
+        _dist.Backend.register_backend(name, _startup.create_process_group, extended_api=True, devices=devices)
+        _register_rendezvous(name, _startup.rendezvous)  # type: ignore[no-untyped-call]
+
+
+_register()
+_environment.prepare()

@@ -1,33 +1,55 @@
 # mypy: disable-error-code="override, assignment"
 """PyTorch's `ProcessGroup` on a distcomm `Group`: each method is one call, with PyTorch's buffers as `out`.
 
-PyTorch looks these methods up by name, from C++ as well, and 2.11 and 2.13 use different names for some.
+PyTorch looks these methods up by name, from C++ as well, and its versions use different names for some.
 """
 
 from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import distcomm as dc
+from distcomm.public import methods_not_compiled
+from distcomm.torch import _reductions as reductions
+from distcomm.torch._calls import Options, call, in_profile, plain
 from distcomm.torch._work import Work
 
 BACKEND = "distcomm"
 DEVICE_TYPES = ["cpu", "cuda"]
 
 _Item = TypeVar("_Item")
-_Options = Any  # AllreduceOptions, BroadcastOptions and so on; `None` where PyTorch's defaults are meant
-_OP_NAMES = {"AVG": "mean", "PRODUCT": "prod", "PREMUL_SUM": "sum"}
+
+# The methods that the backend lacks, each with what to use instead.
+LACKING = {
+    "recv_anysource": "receiving from any source: pass src",
+    "monitored_barrier": "monitored_barrier: use barrier, whose timeout names the missing ranks",
+    **dict.fromkeys(("split_group", "merge_remote_group"), "splitting and merging groups: use new_group"),
+    **dict.fromkeys(("_start_coalescing", "_end_coalescing"), "coalescing on a device: give _coalescing_manager none"),
+    **dict.fromkeys(("reconfigure", "get_reconfigure_handle"), "reconfiguring a group: restart the job"),
+    "new_window": "windows for one-sided calls: use send and recv",
+    "_add_ephemeral_timeout": "timeouts for one call: use set_timeout",
+    **dict.fromkeys(("_set_sequence_number_for_group", "_get_sequence_number_for_group"), "sequence numbers"),
+    **dict.fromkeys(
+        (
+            *("_register_on_completion_hook", "_wait_for_pending_works", "_enable_collectives_timing"),
+            *(f"{verb}_{when}_hook" for verb in ("register", "unregister") for when in ("pre", "post", "abort")),
+        ),
+        "hooks and timing of collectives: use the profiler, or distcomm's trace setting",
+    ),
+}
 
 
 class ProcessGroup(dist.ProcessGroup):
     supports_splitting = False
     supports_coalescing = False
+    supports_reconfigure = False
+    supports_window = False
 
     def __init__(self, group: dc.Group, store: Store) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
@@ -40,70 +62,86 @@ class ProcessGroup(dist.ProcessGroup):
 
     # Reductions
 
-    def allreduce(self, tensors: list[Tensor] | Tensor, opts: _Options = None) -> Work:
+    def allreduce(self, tensors: list[Tensor] | Tensor, opts: Options = None) -> Work:
         tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)  # DDP's join passes a bare tensor
         work = self.allreduce_coalesced([tensor], opts)
         if tensor.shape == (1,):
             self._join_counts.append(work)
         return work
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: _Options = None) -> Work:
-        return _call(self._group.all_reduce, *_terms(tensors, opts), out=tensors, opts=opts)
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Options = None) -> Work:
+        if any(tensor.is_sparse for tensor in tensors):
+            return reductions.sum_sparse(self._group, tensors, opts)
+        if reductions.is_bitwise(opts):
+            return reductions.bitwise(self._group, [tensors] * self._group.size, tensors, opts)
+        return reductions.reduce(self._group, "all_reduce", tensors, tensors, opts)
 
-    def reduce(self, tensors: list[Tensor], opts: _Options) -> Work:
-        out = _only(tensors)
-        return _call(self._group.reduce, *_terms(out, opts), root=opts.rootRank, out=out, opts=opts)
+    def reduce(self, tensors: list[Tensor], opts: Options) -> Work:
+        results = [_only(tensors)] if self._group.rank == opts.rootRank else None
+        if reductions.is_bitwise(opts):
+            return reductions.bitwise(self._group, self._one_for_root([tensors], opts), results, opts)
+        return reductions.reduce(self._group, "reduce", tensors, results, opts, root=opts.rootRank)
 
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Options = None) -> Work:
-        return _call(self._group.reduce_scatter_list, *_terms(_only(inputs), opts), out=_only(outputs), opts=opts)
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Options = None) -> Work:
+        pieces = [[piece] for piece in _only(inputs)]
+        if reductions.is_bitwise(opts):
+            return reductions.bitwise(self._group, pieces, outputs, opts)
+        return reductions.reduce(self._group, "reduce_scatter_list", pieces, outputs, opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: _Options = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: _Options = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Options = None
     ) -> Work:
-        return _call(self._group.reduce_scatter, *_terms(inputs, opts), axis=None, out=outputs, opts=opts)
+        if reductions.is_bitwise(opts):
+            cuts = [self._cut(tensor.reshape(-1), []) for tensor in inputs]
+            return reductions.bitwise(self._group, list(map(list, zip(*cuts, strict=True))), outputs, opts)
+        return reductions.reduce(self._group, "reduce_scatter", inputs, outputs, opts, axis=None)
 
     # Collectives that only move data
 
-    def broadcast(self, tensors: list[Tensor], opts: _Options) -> Work:
+    def broadcast(self, tensors: list[Tensor], opts: Options) -> Work:
         tensor = _only(tensors)
-        return _call(self._group.broadcast, tensor, root=opts.rootRank, out=tensor, opts=opts)
+        return call(self._group.broadcast, tensor, root=opts.rootRank, out=tensor, opts=opts)
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: _Options = None) -> Work:
-        return _call(self._group.all_gather_list, _only(inputs), out=_only(outputs), opts=opts)
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options = None) -> Work:
+        return call(self._group.all_gather_list, _only(inputs), out=_only(outputs), opts=opts)
 
-    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: _Options = None) -> Work:
-        return _call(self._group.all_gather_list, inputs, out=outputs, opts=opts)
+    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options = None) -> Work:
+        return call(self._group.all_gather_list, inputs, out=outputs, opts=opts)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: _Options = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: _Options = None) -> Work:
-        return _call(self._group.all_gather, inputs, axis=None, out=outputs, opts=opts)
+    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Options = None) -> Work:
+        return call(self._group.all_gather, inputs, axis=None, out=outputs, opts=opts)
 
-    def alltoall(self, outputs: list[Any], inputs: list[Any], opts: _Options = None) -> Work:
-        return _call(self._group.all_to_all_list, inputs, out=outputs, opts=opts)
+    def alltoall(self, outputs: list[Any], inputs: list[Any], opts: Options = None) -> Work:
+        return call(self._group.all_to_all_list, inputs, out=outputs, opts=opts)
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: _Options = None
+        self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Options = None
     ) -> Work:
         # Piece by piece, so that each of `output_sizes` is checked. Flat, because PyTorch compares only counts.
         pieces = [piece.reshape(-1) for piece in self._cut(input, input_sizes)]
         places = [place.view(-1) for place in self._cut(output, output_sizes)]
-        return _call(self._group.all_to_all_list, pieces, out=places, opts=opts, results=[output])
+        return call(self._group.all_to_all_list, pieces, out=places, opts=opts, results=[output])
 
     # `Group.gather` and `Group.scatter` keep one joined tensor on the root; PyTorch keeps a list there.
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: _Options) -> Work:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options) -> Work:
         return self.alltoall(self._list_on_root(outputs, opts), self._one_for_root(inputs, opts), opts)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: _Options) -> Work:
+    def gather_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
+        return call(self._group.gather, input, root=opts.rootRank, axis=None, out=output, opts=opts)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Options) -> Work:
         return self.alltoall(self._one_for_root(outputs, opts), self._list_on_root(inputs, opts), opts)
 
-    def barrier(self, opts: _Options = None) -> Work:
-        work = Work(self._group.barrier(async_op=True), [])
+    def barrier(self, opts: Options = None) -> Work:
+        with in_profile("barrier", []):
+            work = Work(self._group.barrier(async_op=True), [])
         if opts is not None and not opts.asyncOp:
             work.wait(opts.timeout)
         return work
@@ -111,26 +149,21 @@ class ProcessGroup(dist.ProcessGroup):
     # Point to point
 
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
-        return Work(self._group.send(_plain(_only(tensors)), to, tag, async_op=True), tensors)
+        with in_profile("send", tensors):
+            return Work(self._group.send(plain(_only(tensors)), to, tag, async_op=True), tensors)
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> Work:
-        return Work(self._group.recv(source, tag, out=_plain(_only(tensors)), async_op=True), tensors)
+        with in_profile("recv", tensors):
+            return Work(self._group.recv(source, tag, out=plain(_only(tensors)), async_op=True), tensors)
 
-    # PyTorch 2.11's names
+    # Their names in other versions of PyTorch
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
-
-    # What is lacking
-
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> NoReturn:
-        raise NotImplementedError("the distcomm backend cannot receive from any source: pass src")
-
-    def _start_coalescing(self, device: torch.device) -> NoReturn:
-        raise NotImplementedError("the distcomm backend coalesces only if _coalescing_manager is given no device")
+    gather_into_tensor = gather_single
 
     # What the base class would ask of a C++ backend, which this group does not have
 
@@ -153,70 +186,41 @@ class ProcessGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Self:
         return self
 
+    get_backend = _get_backend
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout <= timedelta(0):
+            raise ValueError(f"the timeout is {timeout}, but must be positive")
+        self._group._member.presence.timeout = timeout.total_seconds()
+
     def shutdown(self) -> None:
         self._group.close()
 
     abort = shutdown
 
     def _cut(self, tensor: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
-        plain: Tensor = _plain(tensor)
-        return plain.split_with_sizes(sizes) if sizes else plain.tensor_split(self._group.size)
+        whole: Tensor = plain(tensor)
+        return whole.split_with_sizes(sizes) if sizes else whole.tensor_split(self._group.size)
 
-    def _list_on_root(self, lists: list[list[Tensor]], opts: _Options) -> list[Any]:
+    def _list_on_root(self, lists: list[list[Tensor]], opts: Options) -> list[Any]:
         return _only(lists) if self._group.rank == opts.rootRank else [None] * self._group.size
 
-    def _one_for_root(self, tensors: list[Tensor], opts: _Options) -> list[Tensor | None]:
+    def _one_for_root(self, tensors: list[_Item], opts: Options) -> list[_Item | None]:
         if not 0 <= opts.rootRank < self._group.size:
             raise ValueError(f"the root is {opts.rootRank}, but the group has {self._group.size} ranks")
         return [_only(tensors) if rank == opts.rootRank else None for rank in range(self._group.size)]
 
 
-def _call(
-    collective: Callable[..., Any],
-    x: Any,
-    *args: str,
-    out: Any,
-    opts: _Options,
-    results: list[Tensor] | None = None,
-    **kwargs: int | None,
-) -> Work:
-    async_op = opts is None or opts.asyncOp
-    pending = collective(_plain(x), *args, out=_plain(out), async_op=async_op, **kwargs)
-    return Work(pending if async_op else None, results or _leaves(out))
+def _refusal(what: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError(f"the distcomm backend lacks {what}")
+
+    return refuse
 
 
-def _terms(tree: Any, opts: _Options) -> tuple[Any, str]:
-    """What to reduce, and the op's name. `Group` refuses the names that it lacks, and tells the peers."""
-    if opts is None:
-        return tree, "sum"
-    name = opts.reduceOp.op.name
-    if name == "PREMUL_SUM":
-        _, factor = opts.reduceOp.__getstate__()  # 2.11 has no `factor` attribute
-        tree = _map(lambda tensor: torch.mul(tensor, _as_scalar(factor), out=torch.empty_like(tensor)), _plain(tree))
-    return tree, _OP_NAMES.get(name, name.lower())
-
-
-def _as_scalar(factor: float | Tensor) -> float | Tensor:
-    return factor.reshape(()) if isinstance(factor, Tensor) else factor
-
-
-def _plain(tree: Any) -> Any:
-    """The same memory, hidden from autograd.
-
-    PyTorch's own backends accept tensors that require grad and leave version counters alone. Scripts rely on
-    both, hence `data`, not `detach`. A functional collective's lazy result has no memory until it is waited for.
-    """
-    return _map(lambda tensor: (tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor).data, tree)
-
-
-def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    if isinstance(tree, Tensor):
-        return function(tree)
-    return None if tree is None else [_map(function, item) for item in tree]
-
-
-def _leaves(tree: Any) -> list[Tensor]:
-    return [tree] if isinstance(tree, Tensor) else [leaf for item in tree or () for leaf in _leaves(item)]
+for _name, _what in LACKING.items():
+    setattr(ProcessGroup, _name, _refusal(_what))
+methods_not_compiled(ProcessGroup)
 
 
 def _only(items: list[_Item]) -> _Item:

@@ -1,6 +1,8 @@
 """distcomm's `Work` as PyTorch's."""
 
+import contextlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 import distcomm as dc
+from distcomm.public import methods_not_compiled
 
 _NO_GPU = -1
 _this_thread = threading.local()
@@ -24,15 +27,25 @@ _callback_thread = ThreadPoolExecutor(
 
 
 class Work(dist.Work):
-    """A call that fills `results`. `pending` is `None` if it ran synchronously."""
+    """A call that fills `results`. `pending` is `None` if it ran synchronously.
 
-    def __init__(self, pending: dc.Work | None, results: list[torch.Tensor]) -> None:
+    If the call's own result needs more work, `finish` does that once, on the first thread that sees the call complete.
+    """
+
+    def __init__(
+        self, pending: dc.Work | None, results: list[torch.Tensor], finish: Callable[[Any], None] | None = None
+    ) -> None:
         super().__init__()
         self._pending = pending
         self._results = results
+        self._finish, self._finishing = finish, threading.Lock()
 
     def is_completed(self) -> bool:
-        return self._pending is None or self._pending.done()
+        done = self._pending is None or self._pending.done()
+        if done and self._finish:
+            with contextlib.suppress(Exception):  # `wait` raises it again.
+                self.wait()
+        return done
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._pending is None:
@@ -42,7 +55,11 @@ class Work(dist.Work):
             self._pending._on_done(finished.set)
             if not finished.wait(timeout.total_seconds()):
                 raise dist.DistBackendError(f"distcomm: the call is still pending after {timeout.total_seconds():g} s")
-        self._pending.wait()
+        result = self._pending.wait()
+        with self._finishing:
+            if self._finish:
+                self._finish(result)
+                self._finish = None
         return True
 
     def synchronize(self) -> None:
@@ -75,6 +92,9 @@ class Work(dist.Work):
         else:
             self._pending._on_done(lambda: _complete(finished, device))
         return future
+
+
+methods_not_compiled(Work)
 
 
 def _complete(finished: Future[None], device: int) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import distcomm as dc
+from distcomm import _native
 
 FOREVER = 600
 
@@ -228,6 +229,32 @@ def more_groups_than_mpi_has_communicators(world):
     for _ in range(2100):
         world.split(0).close()
     say("finished")
+
+
+def groups_are_never_closed(world):
+    for _ in range(2100):
+        world.split(0)
+    say("finished")
+
+
+def out_of_step(world):
+    """Rank 1 waits in a round that the others are not in, as no program can make it."""
+    group = dc.init(timeout=1)
+    group.barrier()
+    say("fault committed")
+    if world.rank == 1:
+        group._calls._try = lambda stages, *_: _native.Tensors(stages, None, None)
+        group._calls._agreement.run = lambda *_: group._member.channel.all_gather(b"")
+    report(group, group.barrier)
+
+
+def many_messages_for_a_lost_rank(world):
+    group = dc.init(timeout=1)
+    if world.rank == 1:
+        commit("sleep")
+    works = [group.recv(1, async_op=True) for _ in range(30)]
+    for work in works:
+        report(group, work.wait)
 
 
 def waiting_ranks_yield(world):

@@ -19,7 +19,7 @@ EXPECTED = {
 SHOW_SETTINGS = """
 import distcomm
 world = distcomm.init()
-print(world.all_reduce(world.rank + 1), world._member.site.settings)
+print(str(world.all_reduce(world.rank + 1)) + ' ' + str(world._member.site.settings))
 """
 
 # Rank 1 is held back until rank 0 is about to call, so the wait does not depend on the machine's load.

@@ -18,7 +18,7 @@ needs_mpich = pytest.mark.skipif(find_library().family is not Family.MPICH, reas
 
 SABOTAGED = """
 import sys
-import distcomm.cli, distcomm.transports.shm
+import distcomm.cli, distcomm.host.shm
 
 def refuse(*arguments):
     raise PermissionError("not your process")
@@ -31,7 +31,7 @@ def off_by_one(self, x, all_reduce=distcomm.Group.all_reduce):
 if sys.argv[1] == "sum":
     distcomm.Group.all_reduce = off_by_one
 else:
-    distcomm.transports.shm.attach = refuse
+    distcomm.host.shm.attach = refuse
 sys.exit(distcomm.cli.main(["doctor"]))
 """
 
@@ -148,6 +148,7 @@ def test_nccl_on_a_shared_gpu():
         ({"versions": "distcomm 2"}, "versions", "problem"),
         ({"shm_free": 0}, "/dev/shm", "warning"),
         ({"cores": frozenset({0})}, "cores", "warning"),
+        ({"core_quota": 1}, "cores", "warning"),
     ],
 )
 def test_one_host_that_differs(change, subject, level):

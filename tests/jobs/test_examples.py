@@ -39,10 +39,10 @@ def test_digits_reaches_the_weights_of_one_process(ranks, device, one_process_we
         np.testing.assert_allclose(weights[name], expected, rtol=0, atol=2e-5, strict=True)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_model_parallel_examples_match_one_process(ranks, tmp_path):
-    """Each makes the comparison itself, on every rank, and fails the job if it differs. One job runs all three."""
-    names = ["tensor_parallel_mlp.py", "sequence_parallel_attention.py", "mixture_of_experts.py"]
+    """Each makes the comparison itself, on every rank, and fails the job if it differs. One job runs them all."""
+    names = ["sequence_parallel_attention.py", "muon.py", "pencil_fft.py", "heat.py"]
     script = tmp_path / "each.py"
     script.write_text("import runpy, sys\nfor path in sys.argv[1:]:\n    runpy.run_path(path, run_name='__main__')\n")
     output = run_script(script, *(EXAMPLES / name for name in names), ranks=ranks, folder=tmp_path)

@@ -210,8 +210,19 @@ def test_dev_shm_is_full_from_the_start(tmp_path):
         assert code == 1 and "/dev/shm has 0 bytes free" in job.output, job.output
 
 
-def test_closed_groups_give_their_communicators_back(tmp_path):
-    assert_succeeds(tmp_path, "more_groups_than_mpi_has_communicators", transport="mpi")
+@pytest.mark.parametrize("scenario", ["more_groups_than_mpi_has_communicators", "groups_are_never_closed"])
+def test_closed_and_dropped_groups_give_their_communicators_back(tmp_path, scenario):
+    assert_succeeds(tmp_path, scenario, transport="mpi")
+
+
+def test_ranks_that_are_out_of_step_are_told_so(tmp_path):
+    code, output = outcome(tmp_path, "out_of_step")
+    assert code != 0 and re.search(r"first: CollectiveTimeout missing=\[\]: .*out of step.*call #2", output), output
+
+
+def test_queued_messages_share_one_timeout(tmp_path):
+    code, output = outcome(tmp_path, "many_messages_for_a_lost_rank")
+    assert code != 0 and output.count("first: CollectiveTimeout missing=[1]") == 30, output
 
 
 @transports

@@ -10,11 +10,15 @@ from support.commands import run_command, write
 FAIL_UNHEARD = """
 import fcntl, os, signal, subprocess, sys
 
+def stat(pid):
+    return open(f"/proc/{pid}/stat").read().rpartition(") ")[2].split()
+
 def fail_if(moment):
     if sys.argv[1] == moment and "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
-        subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getppid()}"])
-        os.kill(os.getppid(), signal.SIGSTOP)
-        while open(f"/proc/{os.getppid()}/stat").read().rpartition(") ")[2][0] != "T":
+        daemon = stat(stat(os.getppid())[1])[1]  # above the keeper and the stand-in
+        subprocess.Popen(["sh", "-c", f"trap '' TERM; sleep 0.9; kill -CONT {daemon}"])
+        os.kill(int(daemon), signal.SIGSTOP)
+        while stat(daemon)[0] != "T":
             pass
         fcntl.fcntl(2, fcntl.F_SETPIPE_SZ, 1 << 20)
         print("." * 900_000, file=sys.stderr)  # more than the launcher takes in a few reads
@@ -28,6 +32,14 @@ import distcomm
 world = distcomm.init()
 fail_if("init")
 world.barrier()
+"""
+
+LONG_REPORT = """
+import os, sys
+
+if os.environ["RANK"] == "0":
+    print(*["." * 99] * 20_000, sep="\\n")
+sys.exit(3)
 """
 
 NEVER_READ = """
@@ -51,6 +63,12 @@ def test_the_job_ends_only_once_the_launcher_has_read(moment, failure, message, 
     assert done.returncode == 1, output
     assert message in output
     assert "last words" in output
+
+
+def test_a_pager_gets_all_of_a_failed_jobs_report(tmp_path):
+    write(tmp_path / "report.py", LONG_REPORT)
+    done = run_command("sh", "-c", "distcomm run -n 2 report.py | (sleep 5; wc -l)", folder=tmp_path, timeout=60)
+    assert "20000" in done.stdout.split(), done.stdout
 
 
 def test_a_reader_that_never_reads_does_not_hold_the_rank():

@@ -4,12 +4,14 @@ import json
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
-from support.commands import output_of, run_command, write
-from support.jobs import Job
+from support.commands import output_of, write
+from support.jobs import Job, can_mount, with_own_shm
 
 from distcomm.launcher.library import Family, find_library
+from distcomm.launcher.variables import Layout, rank_variables
 
 REPORT = """
 import json, os, sys
@@ -38,7 +40,7 @@ import os, sys
 
 def fail_if(moment):
     if sys.argv[1] == moment and "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
-        sys.exit(5) if sys.argv[2] == "exit" else 1 / 0
+        exec(sys.argv[2])
 
 fail_if("before")
 from mpi4py import MPI
@@ -55,7 +57,10 @@ import atexit, os, signal, sys, time
 def save():
     time.sleep(4)
     open("saved", "w").close()
-    os.kill(os.getppid(), signal.SIGSTOP)
+    daemon = os.getpid()
+    for _ in ("keeper", "stand-in", "daemon"):
+        daemon = int(open(f"/proc/{{daemon}}/stat").read().rpartition(") ")[2].split()[1])
+    os.kill(daemon, signal.SIGSTOP)
 
 {failure}
 """
@@ -78,6 +83,81 @@ if not os.fork():
     sys.exit(5)
 print("child:", os.waitstatus_to_exitcode(os.wait()[1]))
 time.sleep(0.5)
+"""
+
+FAIL_ALIKE = """
+import sys, time
+from mpi4py import MPI
+
+if MPI.COMM_WORLD.rank == 0:
+    time.sleep(1)
+    print("the report")
+sys.exit(3)
+"""
+
+WORKERS = """
+import multiprocessing, os, subprocess, sys, time
+
+def square(x):
+    sys.exit(x * x)
+
+if __name__ == "__main__":
+    from mpi4py import MPI
+
+    os.chdir("/")
+    for method in "fork", "spawn", "forkserver":
+        worker = multiprocessing.get_context(method).Process(target=square, args=(3,))
+        worker.start()
+        worker.join()
+        print(method, worker.exitcode)
+    multiprocessing.get_context("forkserver").Process(target=time.sleep, args=(600,)).start()
+    print("stray", subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True).pid)
+    os.kill(os.getpid(), 9)
+"""
+
+PLACE = """
+import importlib.util, os
+
+names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK MASTER_ADDR"
+print("place:", *(os.environ[name] for name in names.split()))
+if importlib.util.find_spec("torch"):
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+LEAVE_ABRUPTLY = """
+import os, time
+from mpi4py import MPI
+
+rank = MPI.COMM_WORLD.rank
+MPI.Finalize()
+time.sleep(0.5 * rank)
+print(rank)
+os._exit(0)
+"""
+
+FINALIZE_IN_FINALLY = """
+import sys, time
+from mpi4py import MPI
+
+try:
+    sys.exit(3) if MPI.COMM_WORLD.rank else time.sleep(600)
+finally:
+    MPI.Finalize()
+"""
+
+EXECUTE_AGAIN = """
+import os, sys
+
+if not sys.argv[1:]:
+    os.execv(sys.executable, [sys.executable, __file__, "again"])
+files = [open(f"{number}.txt", "w") for number in range(40)]
+import distcomm
+
+print(distcomm.init().size)
 """
 
 AWKWARD = [":", "-n", "4", "", "--", "-m", "--hosts", "--mca", "a b", "'\"$HOME; `id`\n", "%41", "+", "é", "\udcff"]
@@ -119,14 +199,68 @@ def test_one_rank_gets_every_core_with_no_mpiexec_on_path(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("moment", "how", "code"),
-    [("before", "exit", 5), ("before", "raise", 1), ("during", "raise", 1), ("after", "exit", 5)],
+    ("moment", "how", "code", "said"),
+    [
+        ("before", "1 / 0", 1, "ZeroDivisionError"),
+        ("before", "sys.exit()", 1, "rank 1 exited with code 0 before starting MPI"),
+        ("during", "sys.exit(5)", 5, "rank 1 exited with code 5"),
+        ("during", "os._exit(0)", 1, "rank 1 exited with code 0 without finalising MPI"),
+        ("during", "MPI.COMM_WORLD.Abort(7)", 7, ""),
+        ("after", "sys.exit(5)", 5, ""),
+    ],
 )
-def test_one_ranks_failure_ends_the_job_with_its_exit_code(moment, how, code, tmp_path):
+def test_one_ranks_failure_ends_the_job_with_its_exit_code(moment, how, code, said, tmp_path):
     script = write(tmp_path / "fail.py", FAIL_ON_RANK_1)
-    done = run_command("distcomm", "run", "-n", 2, script, moment, how)
-    assert done.returncode == code, done.stdout
-    assert ("ZeroDivisionError" in done.stdout) == (how == "raise")
+    shm = tmp_path / "shm"
+    shm.mkdir()
+    others = write(shm / "mpich_shm_1234abcd_0", "another job's")
+    prefix = with_own_shm(["-n", "--bind", shm]) if can_mount() else []
+    assert said in output_of(*prefix, "distcomm", "run", "-n", 2, script, moment, how, timeout=30, exit_code=code)
+    assert list(shm.iterdir()) == [others]
+
+
+def test_ranks_that_fail_alike_finish_their_report(tmp_path):
+    output = output_of("distcomm", "run", "-n", 2, write(tmp_path / "fail.py", FAIL_ALIKE), timeout=30, exit_code=3)
+    assert output == "the report\n"
+
+
+def test_a_program_may_leave_abruptly_once_it_has_finalised_mpi(tmp_path):
+    script = write(tmp_path / "done.py", LEAVE_ABRUPTLY)
+    assert output_of("distcomm", "run", "-n", 2, script, timeout=30) == "0\n1\n"
+
+
+def test_a_failing_rank_that_finalises_mpi_on_its_way_out(tmp_path):
+    script = write(tmp_path / "fail.py", FINALIZE_IN_FINALLY)
+    output_of("distcomm", "run", "-n", 2, script, timeout=30, exit_code=3)
+
+
+def test_a_program_that_executes_itself_again_keeps_its_files_to_itself(tmp_path):
+    assert output_of("distcomm", "run", "-n", 1, write(tmp_path / "again.py", EXECUTE_AGAIN), folder=tmp_path) == "1\n"
+    assert [file.read_text() for file in tmp_path.glob("*.txt")] == [""] * 40
+
+
+def test_workers_import_the_script_again_and_nothing_outlives_the_job(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    script = write(tmp_path / "workers.py", WORKERS)
+    with Job(script, folder=tmp_path, launcher="distcomm", ranks=1, env={"TMPDIR": str(tmp_path / "tmp")}) as job:
+        assert job.finish(timeout=30) == 137, job.output
+    assert "fork 9\nspawn 9\nforkserver 9\n" in job.output
+    assert not Path("/proc", re.search(r"stray (\d+)", job.output)[1]).exists()
+    assert os.listdir(tmp_path / "tmp") == []
+
+
+def test_ranks_get_torchruns_variables_in_place_of_inherited_ones(tmp_path):
+    script = write(tmp_path / "place.py", PLACE)
+    inherited = {"RANK": "7", "GROUP_RANK": "3", "MASTER_ADDR": "stale", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    output = output_of("distcomm", "run", "-n", 2, script, env=inherited | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=60)
+    assert sorted(re.findall("place: (.*)", output)) == ["0 0 2 2 0 127.0.0.1", "1 1 2 2 0 127.0.0.1"]
+
+
+def test_a_containers_cpu_limit_counts_for_threads(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PMI_RANK": "0", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))
+    monkeypatch.setattr("distcomm.limits.core_quota", lambda: 6)
+    assert rank_variables(2, Layout("a", 1, []))["OMP_NUM_THREADS"] == "3"
 
 
 def test_exit_handlers_finish_before_an_early_failure_ends_the_job(tmp_path):
@@ -148,7 +282,9 @@ def test_an_early_failure_outlasts_a_launcher_that_hangs(failure, code, tmp_path
     assert sorted(os.listdir(tmp_path)) == ["fail.py", "saved"]
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]
+)
 def test_a_signal_ends_every_rank(number, code, tmp_path):
     with Job(write(tmp_path / "stuck.py", STUCK), folder=tmp_path, launcher="distcomm") as job:
         job.wait_for("ready", count=2)

@@ -8,7 +8,7 @@ import pytest
 from support.commands import output_of, run_command, write
 from support.jobs import OPEN_MPI_SETTINGS
 
-PRINT_SIZE = "import distcomm; print('size', distcomm.init().size)"
+PRINT_SIZE = "import distcomm; print('size ' + str(distcomm.init().size))"
 
 
 @pytest.fixture

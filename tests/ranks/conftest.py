@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from support.ranks import host_of_world_rank
 
-from distcomm.group import calls
+from distcomm.runtime.agreement import Agreement
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,10 +36,10 @@ def last(world):
 
 @pytest.fixture
 def descriptions(monkeypatch):
-    """What this rank has said in description rounds."""
-    said, unwatched = [], calls.Descriptions
-    monkeypatch.setattr(calls, "Descriptions", lambda *given: said.append(given[1]) or unwatched(*given))
-    return said
+    """The stages of each call that this rank has described to the others."""
+    described, unwatched = [], Agreement._describe
+    monkeypatch.setattr(Agreement, "_describe", lambda *given: described.append(given[1].stages) or unwatched(*given))
+    return described
 
 
 @pytest.fixture

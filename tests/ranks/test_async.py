@@ -222,3 +222,28 @@ def test_containers_may_change_after_the_call(world, how):
     out.clear()
     assert work.wait() is out
     assert (a.tolist(), b.tolist()) == ([times] * 2, [10 * times] * 2)
+
+
+@pytest.mark.parametrize("call", ["collective", "message"])
+def test_a_tensor_that_is_given_other_storage_before_wait(world, last, torch_kind, call):
+    """The call keeps the old storage, and goes on using it."""
+    x, out = (tensor.clone() for tensor in torch_kind.make([values((100_000,)), np.zeros(100_000, "float32")]))
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    start = partial(world.all_reduce, x, "max") if call == "collective" else partial(world.sendrecv, x, after, before)
+    start(out=out)
+    with world.split(0) as side:
+        if world.rank == last:
+            side.barrier()
+        work = start(out=out, async_op=True)
+        if world.rank != last:
+            storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, out)]
+            x.data, out.data = x.new_zeros(100_000), out.new_zeros(100_000)
+            gc.collect()
+            alive = [storage() is not None for storage in storages]
+            pending = not work.done()
+            side.barrier()
+            # The half of a `sendrecv` that sends may have finished.
+            assert not pending or (alive[1] and (alive[0] or call == "message"))
+        result = work.wait()
+    if world.rank == last:
+        assert_same(result, values((100_000,)))

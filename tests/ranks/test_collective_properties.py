@@ -3,14 +3,13 @@
 import math
 
 import pytest
-from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support.data import DTYPES_OF_OP, FLOATS, OPS, values
-from support.kinds import MIXED, assert_same
-from support.ranks import check_call, model_of
-from support.strategies import LENGTHS, axes, partitions, resized, shapes
+from support.kinds import MIXED
+from support.ranks import check_call
+from support.strategies import LENGTHS, axes, drawn_by_rank_0, partitions, resized, shapes
 
-from distcomm.transports.host import HostTransport
+from distcomm.host.transport import HostTransport
 
 pytestmark = pytest.mark.mpi
 
@@ -44,20 +43,6 @@ def cases(draw, size, dtypes):
     return name, options, [[(shape, dtype) for dtype in names] for shape in by_rank]
 
 
-def drawn_by_rank_0(world, strategy):
-    """What Hypothesis draws can depend on the modules that a process has loaded, so only one rank asks it."""
-    found = []
-
-    @settings(max_examples=100, phases=[Phase.generate])
-    @given(strategy)
-    def collect(example):
-        found.append(example)
-
-    if world.rank == 0:
-        collect()
-    return world.broadcast_object(found)
-
-
 def check_drawn_calls(world, kind):
     for name, options, specs in drawn_by_rank_0(world, cases(world.size, kind.dtypes)):
 
@@ -82,18 +67,3 @@ def test_drawn_calls_in_tiny_chunks(world, host, monkeypatch):
     monkeypatch.setattr(HostTransport, "slots", tiny)
     with world.split(0) as group:
         check_drawn_calls(group, host)
-
-
-def test_drawn_calls_on_the_host_need_no_description(world, kind, descriptions):
-    if kind.on_gpu:
-        pytest.skip("blueprints are for host tensors")
-    drawn = drawn_by_rank_0(world, cases(world.size, kind.dtypes))
-    descriptions.clear()
-    for name, options, specs in drawn:
-        options |= {"split_axis": options["concat_axis"]} if name == "all_to_all" else {}
-        xs = [[values(*spec, (rank, i)) for i, spec in enumerate(specs[rank])] for rank in range(world.size)]
-        expected, method = getattr(model_of(world), name)(xs, **options), getattr(world, name)
-        x = kind.make(xs[world.rank], MIXED)
-        for out in (None, kind.poisoned(expected, "offset")):
-            assert_same(method(x, **options, out=out), expected, f"{name}({options}) of {specs}")
-        assert not descriptions, (name, options, specs)

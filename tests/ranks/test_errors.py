@@ -1,8 +1,9 @@
 """Bad arguments and disagreements: the right error on every rank, `out` untouched, and the group still working."""
 
-import itertools
+import gc
 import re
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from support.kinds import Kind, assert_same, assert_untouched
 from support.ranks import assert_still_works, model_of
 
 import distcomm as dc
-from distcomm import _native
 
 pytestmark = pytest.mark.mpi
 
@@ -214,22 +214,6 @@ def test_a_mismatch_behind_a_message_that_nobody_has_received(world, host, last,
     sent.wait()
 
 
-def test_a_mismatch_among_more_calls_than_there_are_tags(world, last):
-    """Tags are then used again, and must not let a call pass for the one that had its tag before."""
-    if world.size > 3:
-        pytest.skip("slow, and tags are the same on any number of ranks")
-    x, out, tags = np.arange(999), np.zeros(999, int), _native.WIRE_TAGS // 2 - 1
-    with world.split(0) as group:
-        steps = [dc.Pipeline(group).all_reduce("max").bind(x[:n], out=out[:n]) for n in range(1, tags + 6)]
-        for old, new in itertools.product(steps[:3], steps[-6:]):
-            with pytest.raises(dc.MismatchError):
-                (old if group.rank == last else new)()
-        assert not out.any()
-        for n, step in enumerate(steps, 1):
-            step()
-            assert out[n - 1] == n - 1 and not out[n]
-
-
 def test_the_message_names_the_first_difference(world, kind, last):
     width = 32 if world.rank == last else 64
     x = {"a": values((300_000,)), "fc.weight": values((10, width)), "z": values((width,))}
@@ -250,3 +234,57 @@ def test_a_bad_out_on_one_rank_leaves_every_out_untouched(world, kind):
         world.all_gather(kind.make(x), out=out)
     assert_untouched(out)
     assert_still_works(world)
+
+
+@pytest.mark.parametrize("step", ["call.check_read", "call.Handoff", "agreement.Binding"])
+def test_running_out_of_memory_while_planning(world, last, step, monkeypatch):
+    def exhausted(*arguments):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError if world.rank == last else dc.PeerError):
+        if world.rank == last:
+            patch.setattr(f"distcomm.runtime.{step}", exhausted)
+        world.all_gather_list(np.ones(world.rank), async_op=True).wait()
+    assert_still_works(world)
+
+
+def test_a_receiver_under_a_tracer_of_torch(world, last):
+    """It has no tensor of its own, and the tracer would record only the allocation of the result."""
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def call():
+        return world.broadcast(torch.ones(3) if world.rank == 0 else None)
+
+    call()
+    with pytest.raises(TypeError if world.rank == last else dc.PeerError, match="outside the traced function"):
+        (make_fx(call) if world.rank == last else call)()
+    assert_still_works(world)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "sendrecv", "tile"])
+def test_a_tree_that_cannot_be_read_keeps_nothing_alive(world, name):
+    call = {
+        "all_reduce": world.all_reduce,
+        "sendrecv": lambda x: world.sendrecv(x, world.rank, world.rank),
+        "tile": lambda x: dc.tile(x, 2),
+    }[name]
+
+    def step():
+        x = np.ones(3)
+        with pytest.raises(TypeError, match="a str is neither"):
+            call([x, "text"])
+        return weakref.ref(x)
+
+    reference = step()
+    gc.collect()
+    assert reference() is None
+
+
+def test_an_error_in_reading_an_argument_is_not_blamed_on_a_tensor(world):
+    class Unreadable:
+        def tolist(self):
+            raise ValueError("no values")
+
+    with pytest.raises(ValueError, match=r"on rank \d+: no values"):
+        world.scatter(np.arange(3), sizes=Unreadable())

@@ -1,19 +1,16 @@
 """What only a GPU shows: stream order, devices, and running out of memory."""
 
 import contextlib
-import json
-import os
 
 import numpy as np
 import pytest
 from support.data import values
 from support.kinds import assert_same, to_host
 from support.memory import MIB
-from support.ranks import assert_still_works, check_call, model_of
+from support.ranks import assert_still_works, model_of
 from support.streams import keep_busy, made_current, user_stream
 
 import distcomm as dc
-from distcomm import mirror
 
 pytestmark = [pytest.mark.mpi, pytest.mark.gpu]
 
@@ -86,30 +83,6 @@ def test_a_repeated_call_writes_nothing_if_another_rank_differs(world, gpu_kind,
         world.all_reduce(x, "max" if world.rank == last else "sum", out=out)
     assert_same(out, to_host(untouched))
     assert_same(world.all_reduce(x, out=out), model_of(world, on_gpu=True).all_reduce(xs))
-
-
-@pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast"])
-@pytest.mark.parametrize("count", [1, 30])
-def test_sizes_around_the_longest_that_the_host_exchanges(world, gpu_kind, name, count):
-    longest = (mirror._MOST_BYTES - count * mirror._BYTES_PER_TENSOR) // (4 * count * world.size)
-    for length in (longest, longest + 1):
-        shape = (length if name == "all_gather" else length * world.size,)
-        check_call(world, gpu_kind, name, lambda rank, shape=shape: [values(shape, seed=rank)] * count)
-
-
-def test_ranks_that_share_a_gpu_exchange_only_small_calls_on_the_host(world, gpu_kind, last, shared_folder):
-    import cupy
-
-    if len(set(world.all_gather_object(cupy.cuda.Device().pci_bus_id))) > 1:
-        pytest.skip("needs ranks that share one GPU")
-    with dc.init(trace=shared_folder) as group:
-        for shapes in ([(1000,)], [(1 << 20,)], [(10,)] * 100):
-            group.all_reduce(gpu_kind.make([values(shape) for shape in shapes]))
-    world.barrier()
-    (path,) = shared_folder.iterdir()
-    events = [event for event in json.loads(path.read_text()) if event["name"] == "all_reduce"]
-    pinned = ["pinned" in event["args"]["transport"] for event in events if event["pid"] == world.rank]
-    assert pinned == [os.environ.get("DISTCOMM_GPU_TRANSPORT", "auto") == "auto", False, False]
 
 
 @contextlib.contextmanager

@@ -42,13 +42,23 @@ def test_steps_in_any_order_with_gradients_missing(world, kind, options):
             for x, names in zip(grads, pushed, strict=True)
         ]
         result = sync.wait()
-        assert_same(
-            result,
-            rank.reduce_scatter(xs, axis=None, **reduction)
-            if options.get("shard")
-            else rank.all_reduce(xs, **reduction),
-        )
-        assert list(result) == list(LIKE) and all(map(kind.owns, result.values()))
+        shard = options.get("shard")
+        reduced = rank.reduce_scatter(xs, axis=None, **reduction) if shard else rank.all_reduce(xs, **reduction)
+        used = set(np.concatenate(pushed).tolist())
+        assert_same(result, {name: grad if name in used else None for name, grad in reduced.items()})
+        assert list(result) == list(LIKE) and all(kind.owns(result[name]) for name in used)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_only_a_gradient_that_no_rank_pushed_is_none(world, shard):
+    """A gradient of zeros is still a gradient. Odd ranks list the names in another order."""
+    names = ["frozen", "zero", "on the last rank"][:: -1 if world.rank % 2 else 1]
+    with dc.GradientSync(world, dict.fromkeys(names, np.ones(world.size)), "sum", shard) as sync:
+        sync.push("zero", np.zeros(world.size))
+        if world.rank == world.size - 1:
+            sync.push("on the last rank", np.ones(world.size))
+        length = 1 if shard else world.size
+        assert_same(sync.wait(), {"frozen": None, "zero": np.zeros(length), "on the last rank": np.ones(length)})
 
 
 def test_buckets_travel_on_a_group_of_their_own(world):

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from support.memory import handles
 from support.ranks import assert_still_works, check_call, host_of_world_rank
 
 import distcomm as dc
+from distcomm.runtime.members import open_members
 
 pytestmark = pytest.mark.mpi
 
@@ -233,3 +235,33 @@ def test_trace(world, shared_folder):
     assert call["ts"] > mine["barrier"]["ts"] and 0 <= call["args"]["waited_us"] <= call["dur"]
     waits = {event["pid"]: event["args"]["waited_us"] for event in events if event["name"] == "all_reduce"}
     assert world.size == 1 or max(waits.values()) > waits[0]
+
+
+def test_groups_that_are_dropped_are_closed(world):
+    """A pipeline, a bound step or a call that is under way keeps its group open."""
+    x = np.ones(2)
+    pipeline, step = dc.Pipeline(world.split(0)).all_reduce(), dc.Pipeline(world.split(0)).all_reduce().bind(x)
+    pending = world.split(0)
+    received = pending.recv(world.rank, async_op=True)
+    before = len(open_members())
+    for _ in range(20):
+        world.split(0).barrier(async_op=True).wait()
+    assert len(open_members()) <= before + 3
+    pending.send(1, world.rank)
+    assert pipeline(x)[0] == step()[0] == world.size and received.wait() == 1
+
+
+def test_shared_memory_on_a_python_without_memfd_create(world, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with warnings.catch_warnings(action="error"), world.split(0) as group:
+        assert_still_works(group)
+
+
+def test_a_trace_folder_that_goes_away(world, tmp_path):
+    with dc.init(trace=tmp_path / "trace") as group:
+        (tmp_path / "trace").rmdir()
+        (tmp_path / "trace").touch()
+        with pytest.warns(RuntimeWarning, match="missing from the trace"):
+            for _ in range(10_001):
+                assert group.sendrecv(1, group.rank, group.rank) == 1
+        assert_still_works(group)

@@ -1,7 +1,6 @@
 """Messages that span many chunks, and what they cost in memory."""
 
 import functools
-import math
 
 import numpy as np
 import pytest
@@ -9,9 +8,10 @@ from support.data import BFLOAT16, values
 from support.kinds import MIXED, assert_same
 from support.memory import MIB, measures_memory, peak_growth, resident
 from support.ranks import check_call, model_of
+from support.tunings import TUNINGS
 
 import distcomm as dc
-from distcomm import _native
+from distcomm.host import tuning
 
 pytestmark = pytest.mark.mpi
 
@@ -208,14 +208,15 @@ def test_results_in_pages_never_touched(world, name):
     assert_same(getattr(world, name)(xs[world.rank], out=[np.empty_like(each) for each in expected]), expected)
 
 
-@pytest.mark.parametrize(("amd_ranks", "zen1_ranks"), [(0, 0), (1, 0), (math.inf, 0), (math.inf, 1)])
-def test_lengths_around_the_ends_of_messages(world, monkeypatch, amd_ranks, zen1_ranks):
+@pytest.mark.parametrize(
+    ("first", "others"), [("default", "default"), ("amd", "amd"), ("amd-large-cache", "default"), ("default", "amd")]
+)
+def test_lengths_around_the_ends_of_messages(world, monkeypatch, first, others):
     """Between hosts, chunks are cut into messages of 63 KiB, of which the last may take 256 bytes more.
 
-    Unless every processor is AMD's and later than Zen 1, a chunk of 384 KiB or more goes whole.
+    By default, a chunk of 384 KiB or more goes whole. Hosts may differ in their tunings.
     """
-    monkeypatch.setattr(_native, "IS_AMD", world.rank < amd_ranks)
-    monkeypatch.setattr(_native, "IS_ZEN1", world.rank < zen1_ranks)
+    monkeypatch.setattr(tuning, "current", TUNINGS[others if world.rank else first])
     xs = [values((1_700_000,), "uint8", rank) for rank in range(world.size)]
     ends = (63, 2 * 63, 384, 63 + 384, 512, 16 * 63, 17 * 63)
     with world.split(0) as group:
@@ -273,7 +274,7 @@ def test_no_fused_buffer_is_built(world):
 
 
 @measures_memory
-@pytest.mark.parametrize("strided_out", [False, True], ids=["from blueprints", "planned in full"])
+@pytest.mark.parametrize("strided_out", [False, True], ids=["dense out", "strided out"])
 def test_memory_levels_off_when_sizes_vary(world, strided_out):
     if world.size > 3:
         pytest.skip("slow, and the plan cache is the same on any number of ranks")

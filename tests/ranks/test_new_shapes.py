@@ -1,4 +1,4 @@
-"""New shapes fill in a blueprint. The results are the model's, and the ranks need not describe their calls."""
+"""Calls whose shapes change: the results are the model's, and ranks that are alike need not describe their calls."""
 
 import collections
 import gc
@@ -25,7 +25,7 @@ def check(world, kind, name, xs, layout="dense", **options):
 
 
 @pytest.mark.parametrize("rows", [3, 50_001])
-def test_lengths_that_vary_by_rank_and_by_call(world, host, descriptions, rows):
+def test_lengths_that_vary_by_rank_and_by_call(world, host, rows):
     """The first rank's own shapes never change, so its cached plan is wrong for the others'."""
     for step in (0, 0, 2, 1, 2, 0, 3):
         xs = [
@@ -34,39 +34,36 @@ def test_lengths_that_vary_by_rank_and_by_call(world, host, descriptions, rows):
         ]
         for name in ("all_gather", "gather", "all_to_all"):
             check(world, host, name, xs, MIXED)
-    assert not descriptions
 
 
-@pytest.mark.parametrize("given_as", [list, tuple, np.array, lambda sizes: list(np.array(sizes))])
-def test_tokens_routed_anew_in_each_call(world, descriptions, given_as):
+@pytest.mark.parametrize(
+    "given_as", [list, tuple, np.array, lambda sizes: list(np.array(sizes)), lambda sizes: np.array(sizes, object)]
+)
+def test_tokens_routed_anew_in_each_call(world, given_as):
     for seed in range(8):
         counts = np.random.default_rng(seed).integers(0, 5 ** (seed % 7), (world.size, world.size))
         xs = [values((counts[rank].sum(), 2), seed=rank) for rank in range(world.size)]
         expected = np.concatenate([np.split(x, np.cumsum(row))[world.rank] for x, row in zip(xs, counts, strict=True)])
         assert_same(world.all_to_all(xs[world.rank], sizes=given_as(counts[world.rank].tolist())), expected)
-    assert not descriptions
 
 
-def test_in_place(world, descriptions):
+def test_in_place(world):
     for length in (61, 400_003):
         xs = [values((length, 2), "int32", rank) for rank in range(world.size)]
         x, total = xs[world.rank].copy(), model_of(world).all_reduce(xs)
         shard = np.array_split(x, world.size)[world.rank]
         assert_same(world.all_gather(world.reduce_scatter(x, out=shard), out=x), total)
         assert_same(world.all_reduce(x, "max", out=x), total)
-    assert not descriptions
 
 
-def test_async_and_traced_calls(world, descriptions, shared_folder):
+def test_async_and_traced_calls(world, shared_folder):
     with dc.init(trace=shared_folder / "trace.json") as traced:
-        descriptions.clear()
         for group in (world, traced):
             for step in range(3):
                 xs = [values((5 + rank * step,), seed=rank) for rank in range(world.size)]
                 later = (world.rank + step) % 2
                 result = group.all_gather(xs[world.rank], async_op=bool(later))
                 assert_same(result.wait() if later else result, np.concatenate(xs))
-        assert not descriptions
 
 
 def test_results_keep_the_trees_types(world, descriptions):
@@ -116,45 +113,34 @@ def test_an_out_that_fits_only_a_guess(world, host, last):
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "all_gather"])
-def test_calls_settle_if_one_rank_has_no_blueprint_for_some(world, host, last, descriptions, name):
-    """The other ranks pass the same in each call."""
+def test_layouts_that_differ_by_rank_need_no_description(world, host, last, descriptions, name):
     expected, odd = getattr(model_of(world), name)([X] * world.size), world.rank == last
-    for _ in range(4):
-        descriptions.clear()
-        for given, wanted in (("dense", "dense"), ("dense", "strided"), ("padded", "dense"), ("transposed", "dense")):
-            x, out = host.make(X, given if odd else "dense"), host.poisoned(expected, wanted if odd else "dense")
-            assert_same(getattr(world, name)(x, out=out), expected)
-    assert not descriptions
-
-
-def test_one_call_without_a_blueprint_does_not_slow_later_ones(world, host, last, descriptions):
-    world.all_gather(None if world.rank == last else X)
-    assert descriptions
+    getattr(world, name)(X[0])  # The ranks of an earlier test may have differed.
     descriptions.clear()
-    for rows in range(6):
-        check(world, host, "all_gather", [X] * last + [X[:rows]])
+    for given, wanted in (("dense", "dense"), ("dense", "strided"), ("padded", "dense"), ("transposed", "dense")):
+        x, out = host.make(X, given if odd else "dense"), host.poisoned(expected, wanted if odd else "dense")
+        assert_same(getattr(world, name)(x, out=out), expected)
     assert not descriptions
 
 
-@pytest.mark.parametrize("lengths", [2, 4])
-def test_blueprints_take_over_again_when_full_plans_are_no_longer_needed(world, host, descriptions, lengths):
-    draws = np.random.default_rng(0)
-    for need in (0.2, 0, 0):
-        descriptions.clear()
-        for _ in range(60 * lengths):
-            rows = [draws.integers(lengths) if rank < 2 else 1 for rank in range(world.size)]
-            expected = np.concatenate([X[:count] for count in rows])
-            strided = draws.random(world.size)[world.rank] < need
-            out = host.poisoned(expected, "strided" if strided else "dense")
-            assert_same(world.all_gather(X[: rows[world.rank]], out=out), expected)
-    assert len(descriptions) <= 3 * lengths  # of rare lengths, whose full plans linger
+def test_ranks_that_differ_describe_a_call_only_once(world, last, descriptions):
+    for _ in range(3):
+        assert_same(world.all_gather(None if world.rank == last else X), np.concatenate([X] * last))
+    assert len(descriptions) == 1
 
 
-def test_objects_of_new_lengths(world, descriptions):
+def test_ranks_that_are_alike_again_stop_describing_their_calls(world, host, last, descriptions):
+    world.all_gather(None if world.rank == last else X[:1])
+    descriptions.clear()
+    for rows in range(71, 77):
+        check(world, host, "all_gather", [values((rows, 3))] * world.size)
+    assert len(descriptions) == 1
+
+
+def test_objects_of_new_lengths(world):
     for step in (0, 1, 70_000, 1):
         expected = ["x" * (rank * step) for rank in range(world.size)]
         assert world.all_gather_object(expected[world.rank]) == expected
-    assert not descriptions
 
 
 def test_a_pipeline_of_one_collective(world, descriptions):
@@ -172,14 +158,13 @@ def test_a_torch_dtype_that_dlpack_takes_for_another(world):
             world.all_reduce(x[:length].view(torch.uint4))
 
 
-def test_more_shapes_and_arguments_than_are_cached(world, descriptions):
+def test_more_shapes_and_arguments_than_are_cached(world):
     for turn in range(2):
         for length in range(300):
             x = np.arange(length if world.rank else 7)
             assert len(world.all_gather(x)) == 7 + length * (world.size - 1)
             if turn:
                 assert world.all_reduce(X, dtype=np.dtype("float64", metadata={})).dtype == np.float64
-    assert not descriptions
 
 
 def test_a_cached_plan_keeps_no_tensor(world):
@@ -190,13 +175,12 @@ def test_a_cached_plan_keeps_no_tensor(world):
     assert [reference() for reference in references] == [None, None]
 
 
-@pytest.mark.parametrize("rider", [1 << 10, 63 << 10])
-def test_first_chunks_around_the_longest_that_a_header_carries(world, host, rider):
+@pytest.mark.parametrize("piggyback", [1 << 10, 63 << 10])
+def test_first_chunks_around_the_longest_that_a_header_carries(world, host, piggyback):
     for extra in (-1, 0, 1, 247, 248, 249, 256, 257):
-        xs = [values((rider + extra,), "uint8", rank) for rank in range(world.size)]
+        xs = [values((piggyback + extra,), "uint8", rank) for rank in range(world.size)]
         for name, layout in (("all_gather", "dense"), ("all_reduce", "dense"), ("all_gather", "strided")):
-            # A key of its own gives each call a digest that has no tag yet.
-            check(world, host, name, [{f"{layout}{extra}": x} for x in xs], layout)
+            check(world, host, name, xs, layout)
 
 
 @pytest.mark.parametrize("length", [3, 100_003])

@@ -1,15 +1,18 @@
+import contextlib
 import gc
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from support.data import batch, per_dtype, random_bits, values
 from support.kinds import Kind, assert_same, assert_untouched
-from support.ranks import assert_still_works
+from support.ranks import assert_still_works, wait_until
 
 import distcomm as dc
-from distcomm.group import messenger, transfers
+from distcomm.p2p import messenger, transfers
 
 pytestmark = pytest.mark.mpi
 
@@ -113,18 +116,83 @@ def test_a_bad_send_involves_only_that_pair(world, last):
     assert_still_works(world)
 
 
-def test_a_bad_out_drops_that_message(world, device_kind, last):
-    for x in (values((3,)), four_megabytes(0)):
-        if world.rank == 0:
-            world.send(device_kind.make(x), last)
-            world.send(device_kind.make(x[:2]), last)
-        elif world.rank == last:
-            out = device_kind.poisoned(x[:2])
-            with pytest.raises(ValueError, match="recv"):
-                world.recv(0, out=out)
-            assert_untouched(out)
-            assert_same(world.recv(0, out=out), x[:2])
+@pytest.mark.parametrize("length", [0, 3, 5000, 20_000, 1_300_001])
+def test_a_bad_out_leaves_the_message_to_the_next_recv(world, device_kind, last, length):
+    """The barrier shows that the sender does not have to wait for that."""
+    x, short = values((length,)), values((2,), seed=1)
+    if world.rank == 0:
+        world.send(device_kind.make(x), last)
+    elif world.rank == last:
+        out = device_kind.poisoned(short)
+        for error, bad in ((ValueError, out), (TypeError, "text"), (ValueError, [out])):
+            with pytest.raises(error, match="recv"):
+                world.recv(0, out=bad)
+        assert_untouched(out)
+    world.barrier()
+    if world.rank == 0:
+        world.send(device_kind.make(short), last)
+    elif world.rank == last:
+        assert_same(world.recv(0, out=device_kind.poisoned(x, "strided")), x)
+        assert_same(world.recv(0, out=out), short)
     assert_still_works(world)
+
+
+def test_a_message_that_is_put_back_goes_to_a_recv_that_is_queued(world):
+    after, before = neighbours(world)
+    for _ in range(2):
+        misfit, first, second = (world.recv(before, out=out, async_op=True) for out in (np.zeros(1), None, None))
+        world.send(four_megabytes(world.rank), after)
+        world.send(7, after)
+        assert_same(first.wait(), four_megabytes(before))
+        assert second.wait() == 7
+        with pytest.raises(TypeError, match="recv"):
+            misfit.wait()
+
+
+def test_a_ring_in_which_no_out_fits(world):
+    after, before = neighbours(world)
+    with pytest.raises(ValueError, match="sendrecv"):
+        world.sendrecv(four_megabytes(world.rank), after, before, out=np.zeros(2, "float32"))
+    assert_same(world.recv(before), four_megabytes(before))
+
+
+def test_a_message_outlasts_a_result_that_cannot_be_allocated(world, monkeypatch):
+    after, before = neighbours(world)
+    sending = world.send([four_megabytes(world.rank)] * 5, after, async_op=True)  # Small results are not checked.
+    with monkeypatch.context() as patch:
+        patch.setattr("distcomm.tensors.results.HOST_MEMORY", 1000)
+        with pytest.raises(MemoryError, match="1,000 bytes"):
+            world.recv(before)
+    assert_same(world.recv(before), [four_megabytes(before)] * 5)
+    sending.wait()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("call", ["recv", "send"])
+def test_all_messages_queued_for_a_rank_that_leaves_fail_together(world, call, monkeypatch):
+    """One after another, at a look for notes each, they would take minutes."""
+    monkeypatch.setattr(transfers, "WATCH_EVERY", 0.2)
+    x = np.ones(1_000_000)
+    with world.split(0) as group:
+        start = partial(group.recv, 1) if call == "recv" else partial(group.send, x, 1)
+        works = [start(async_op=True) for _ in range(1000 * (world.rank == 0))]
+        world.barrier()
+        wait_until(lambda: all(work.done() for work in works))
+        for work in works[:1]:
+            with contextlib.suppress(dc.PeerError):  # A send that is under way may finish, and be discarded.
+                work.wait()
+        for work in works[1:]:
+            with pytest.raises(dc.PeerError, match="rank 1 closed"):
+                work.wait()
+
+
+def test_the_highest_tag(world):
+    """The manual promises 32,000 with any MPI, and the error gives this one's limit."""
+    with pytest.raises(ValueError, match=r"must be 0 to \d+") as caught:
+        world.send(1, 0, tag=2**31)
+    highest = int(re.search(r"0 to (\d+)", str(caught.value))[1])
+    assert highest >= 32_000
+    assert world.sendrecv(5, world.rank, world.rank, tag=highest) == 5
 
 
 def test_bad_ranks_and_tags(world):
@@ -162,7 +230,7 @@ def test_a_short_send_to_a_rank_known_to_have_left(world):
                     call()
 
 
-# Around what a letter encloses, a packet, a pipe's pieces and its ring, and a chunk.
+# Around what an envelope encloses, a packet, a pipe's pieces and its ring, and a chunk.
 LENGTHS = (1, 4096, 4097, 64_400, 64_512, 64_513, 70_001, 262_145, 1_032_192, 1_048_577, 2_097_153, 5_000_011)
 
 
@@ -200,7 +268,7 @@ def test_no_cut_splits_an_element_of_a_mixed_tree(world, kind):
         assert_same(out, tree(before, length))
 
 
-def test_a_description_too_long_for_the_letter(world):
+def test_a_description_too_long_for_the_envelope(world):
     after, before = neighbours(world)
     for length in (1, 1, 700, 700):
         own, expected = ([values((length,), seed=(rank, at)) for at in range(400)] for rank in (world.rank, before))
@@ -249,7 +317,7 @@ def test_repeated_async_messages_in_either_order(world, length):
             receiving, sending = world.recv(source, out=out, async_op=True), world.send(x, to, async_op=True)
         else:
             sending = world.send(x, to, async_op=True)
-            world.barrier()  # the letter is then probably there
+            world.barrier()  # the envelope is then probably there
             receiving = world.recv(source, out=out, async_op=True)
         assert_same(receiving.wait(), np.full(length, 100 * turn + source))
         assert out is None or receiving.wait() is out
@@ -308,16 +376,17 @@ def test_a_send_to_a_rank_that_left_outlives_its_tensor_and_its_group(world, las
 
 @pytest.mark.mpi(min_size=2)
 def test_slow_planning_does_not_lose_the_message_of_a_rank_that_has_left(world, monkeypatch):
-    planned = messenger.described_result
-    monkeypatch.setattr(messenger, "described_result", lambda *given: time.sleep(1.1) or planned(*given))
+    bind = messenger.Binding
+    monkeypatch.setattr(messenger, "Binding", lambda *given, **more: time.sleep(1.1) or bind(*given, **more))
     monkeypatch.setattr(transfers, "WATCH_EVERY", -1)
     with world.split(0) as group:
         if world.rank == 1:
-            group.send(np.arange(3), 0)
+            group.send([np.arange(3)] * 2, 0)
             group.close()
         world.barrier()
         if world.rank == 0:
-            assert_same(group.recv(1), np.arange(3))
+            tied = [np.zeros(3, int)] * 2  # Such an `out` is bound in Python.
+            assert_same(group.recv(1, out=tied), [np.arange(3)] * 2)
 
 
 def test_threads_that_send_with_one_tag(world):

@@ -52,8 +52,8 @@ def test_subclasses_of_containers(world):
 def test_python_numbers(world):
     n = world.size
     result = world.all_reduce([world.rank, 0.5, world.rank == 0, 1j, 2**53 + 1])
-    assert result == [sum(range(n)), n / 2, True, n * 1j, n * (2**53 + 1)]
-    assert [type(number) for number in result] == [int, float, bool, complex, int]
+    assert result == [sum(range(n)), n / 2, 1, n * 1j, n * (2**53 + 1)]
+    assert [type(number) for number in result] == [int, float, int, complex, int]
     assert type(world.broadcast(2.5)) is float
     assert_same(world.all_gather(world.rank, stack=True), np.arange(n))
     assert_same(world.reduce_scatter(1, axis=None), np.array([n][world.rank :], np.int64))

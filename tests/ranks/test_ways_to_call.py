@@ -1,7 +1,9 @@
-"""Compiled code binds the arguments of most collectives, and must do so as Python does."""
+"""Collectives are plain methods, however they are called."""
 
+import doctest
 import inspect
 import sys
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -79,3 +81,36 @@ def test_collectives_look_like_methods(world):
     assert list(inspect.signature(world.all_gather).parameters)[:2] == ["x", "axis"]
     with mock.patch.object(dc.Group, "all_gather", return_value=7):
         assert world.all_gather(None) == 7
+
+
+def test_the_examples_in_help(world):
+    if world.size != 2:
+        pytest.skip("they are written for two ranks")
+    public = [getattr(dc, name) for name in dc.__all__]
+    examples = [test for each in public for test in doctest.DocTestFinder().find(each) if test.examples]
+    assert len(examples) > 60
+    for test in examples:
+        test.globs.update(np=np, dc=dc, world=world)
+        doctest.DebugRunner().run(test)
+
+
+def test_calls_in_a_function_that_torch_compiles(world):
+    """Only the function's own operations are compiled, and nothing of distcomm's."""
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    pipeline, graphs = dc.Pipeline(world).all_reduce("max"), []
+
+    def step(x):
+        gathered = world.all_gather({"x": x * 2})["x"]
+        return pipeline(dc.tile(world.all_reduce(gathered), 2)) + 1
+
+    def backend(graph, inputs):
+        graphs.extend(node.name for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    compiled = torch.compile(step, backend=backend)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for value in (1.0, 3.0):
+            assert compiled(torch.full((2,), value)).tolist() == [2 * value * world.size + 1] * (4 * world.size)
+    assert graphs == ["mul", "add"]
+    waiting = torch.compile(lambda x: world.all_reduce(x * 2, async_op=True).wait() + 1, backend="eager")
+    assert waiting(torch.ones(1)).item() == 2 * world.size + 1

@@ -32,6 +32,12 @@ def can_mount():
     return bool(shutil.which("unshare")) and subprocess.run(probe, capture_output=True).returncode == 0
 
 
+def _restore_signals():
+    """A suite started in the background or under nohup inherits ignored signals, and would pass that on."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Job:
     """`script` on `ranks` ranks, run in `folder`. Leaving the `with` block ends whatever is still running."""
 
@@ -54,8 +60,7 @@ class Job:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                # A suite started in the background inherits an ignored SIGINT, and would pass that on.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=_restore_signals,
             )
 
     def __enter__(self):

@@ -80,7 +80,7 @@ def concat_by_numel(tensors):
 
 def split_by_numel(x, shapes):
     pieces = cut(x, len(shapes), None, [np.prod(shape, dtype=int) for shape in shapes])
-    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)] if shapes else []
 
 
 def stack(tensors, axis=0):

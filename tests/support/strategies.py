@@ -1,5 +1,6 @@
 """Hypothesis strategies for shapes and axes."""
 
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 LENGTHS = st.sampled_from([2, 3, 1, 4, 5, 0, 9, 17])
@@ -24,3 +25,17 @@ def resized(shape, axis, length):
     changed = list(shape)
     changed[axis] = length
     return tuple(changed)
+
+
+def drawn_by_rank_0(world, strategy):
+    """What Hypothesis draws can depend on the modules that a process has loaded, so only one rank asks it."""
+    found = []
+
+    @settings(max_examples=100, phases=[Phase.generate])
+    @given(strategy)
+    def collect(example):
+        found.append(example)
+
+    if world.rank == 0:
+        collect()
+    return world.broadcast_object(found)

@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +25,12 @@ def test_suite_on_ranks(ranks, markers, tmp_path):
         assert job.finish(timeout=500) == 0, job.output
         print(job.output)
         assert " passed" in job.output and " skipped" not in job.output, job.output
+
+
+def test_trainers_update_servers(tmp_path):
+    with Job(HERE.parents[1] / "examples/trainers_to_servers.py", folder=tmp_path, ranks=4, launcher="distcomm") as job:
+        assert job.finish(timeout=120) == 0, job.output
+        assert "on 4 ranks match one process" in job.output
 
 
 def scenario(name, tmp_path, **options):
@@ -57,12 +61,3 @@ def test_gloo_can_be_the_default_group(tmp_path):
     code, output = scenario("under_gloo", tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert code == 0, output
     assert output.count("both backends agree") == 2
-
-
-def test_ranks_that_mpi_did_not_start_are_refused():
-    """What torchrun would give each process. Carrying on would train separate models."""
-    variables = {"TORCHELASTIC_RUN_ID": "job", "RANK": "1", "WORLD_SIZE": "2"}
-    command = [sys.executable, HERE / "backend_scenarios.py", "start"]
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=120)
-    assert result.returncode != 0
-    assert "torchrun" in result.stderr.rpartition("DistcommError")[2], result.stderr

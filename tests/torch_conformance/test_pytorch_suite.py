@@ -15,7 +15,6 @@ RANKS = 4
 # By test name: what gloo passes and distcomm is not asked to.
 LEFT_OUT = {
     r"test_send_recv_any_source.*": "distcomm, like NCCL, needs the source's rank",
-    r"test_sparse_all_reduce_sum": "distcomm has no sparse tensors",
     r"test_monitored_barrier.*": "PyTorch refuses monitored_barrier on any backend but gloo",
     r"test_barrier_timeout_(full_)?group": "expects gloo's wording, and to carry on; a distcomm timeout ends the job",
 }

@@ -13,8 +13,8 @@ from support.streams import keep_busy, user_stream
 import distcomm as dc
 from distcomm import _native
 from distcomm.dtypes import find_dtype
-from distcomm.engines import cuda
-from distcomm.plan.lanes import OP_CODES
+from distcomm.gpu import tables as gpu_tables
+from distcomm.plan.folds import OP_CODES
 from distcomm.tensors.libraries import cupy_sample, load_cupy
 
 pytestmark = pytest.mark.gpu
@@ -157,8 +157,8 @@ def test_the_fold_of_more_ranks_than_share_a_gpu(op):
         for ranks in range(2, len(terms) + 1):
             target, rows = cupy.zeros_like(sources[0]), [row.data.ptr for row in sources[:ranks]]
             divisor = ranks if op == "mean" else 1
-            fold = cuda.fold_table(target.data.ptr, rows, terms.shape[1], OP_CODES[op], element, element, divisor)
-            fold.run(cuda.Addresses(b""), cupy.cuda.get_current_stream().ptr)
+            fold = gpu_tables.fold_table(target.data.ptr, rows, terms.shape[1], OP_CODES[op], element, element, divisor)
+            fold.run(gpu_tables.Addresses(b""), cupy.cuda.get_current_stream().ptr)
             assert_same(target.get().view(dtype), model.fold(op, list(terms[:ranks])), f"{ranks} of {dtype}")
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distcomm.engines.cuda_rows import _halves
-from distcomm.engines.cuda_walks import _turn
-from distcomm.plan.runs import Run
+from distcomm.gpu.rows import _halves
+from distcomm.gpu.runs import Run
+from distcomm.gpu.walks import _turn
 
 LIMIT = 1 << 31
 extents = st.integers(2, LIMIT - 1) | st.integers(2, 40) | st.builds(lambda n: (1 << n) + 1, st.integers(0, 30))

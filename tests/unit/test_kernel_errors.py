@@ -79,8 +79,8 @@ def test_a_cached_call_does_not_let_an_equal_float_through(call, good, bad):
         call(X, bad)
 
 
-@pytest.mark.parametrize("dtype", [object, "U2", "S4", "datetime64[s]", "timedelta64[s]", "V2", "i4,f4", np.longdouble])
-def test_other_dtypes_are_refused(dtype):
+@pytest.mark.parametrize("dtype", [object, "i4,O", "V0"])
+def test_dtypes_without_plain_bytes_are_refused(dtype):
     with pytest.raises(TypeError, match="dtype"):
         dc.tile(np.zeros(3, dtype), 2)
 

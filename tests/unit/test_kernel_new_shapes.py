@@ -1,6 +1,4 @@
-"""The kernels that only copy are planned in compiled code, which must take plain calls, and agree with Python."""
-
-import copy
+"""Kernels on shapes and arguments that are new, or that make no sense."""
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from support.data import values
 from support.kinds import MIXED, assert_same
 
 import distcomm as dc
-from distcomm import _native, local
 
 PLAIN_CALLS = {
     "concat": lambda n: ([values((n, 3)), values((n, 0)), values((n, 2), seed=1)], -1),
@@ -24,13 +21,8 @@ PLAIN_CALLS = {
 }
 
 
-@pytest.fixture
-def no_python_plans(monkeypatch):
-    monkeypatch.setattr(local, "compose", lambda *_: pytest.fail("it was planned in Python"))
-
-
 @pytest.mark.parametrize("name", PLAIN_CALLS)
-def test_new_shapes_need_no_python_plan(host, no_python_plans, name):
+def test_new_shapes_in_every_call(host, name):
     for n in range(41, 53):
         x, *arguments = PLAIN_CALLS[name](n)
         expected, given = getattr(model, name)(x, *arguments), host.make(x, MIXED)
@@ -40,7 +32,7 @@ def test_new_shapes_need_no_python_plan(host, no_python_plans, name):
         assert_same(out, expected)
 
 
-def test_split_by_numel_needs_none_either(host, no_python_plans):
+def test_split_by_numel_by_shapes_and_by_out(host):
     x = values((7, 41))
     expected = model.split_by_numel(x, [(2, 41), (), (204,)])
     assert_same(dc.split_by_numel(host.make(x), [(2, 41), (), 204]), expected)
@@ -65,38 +57,50 @@ OTHER_TREES = st.lists(TENSORS | st.none() | TWINS, max_size=3) | st.dictionarie
 ARITIES = {"concat_by_numel": 0, "split_by_numel": 1, "split": 2, "repeat": 2}
 
 
-def outcome(call):
-    try:
-        return call()
-    except (ValueError, TypeError, MemoryError) as error:
-        return type(error)
-
-
 @pytest.mark.parametrize("name", [*PLAIN_CALLS, "split_by_numel"])
 @settings(max_examples=400)
 @given(data=st.data())
-def test_any_call_ends_as_with_a_python_plan(name, data):
-    x = data.draw(TENSORS | TWINS | OTHER_TREES)
+def test_any_call_is_refused_or_gives_the_models_result(name, data):
+    x = data.draw(TENSORS | TWINS)
+    x = data.draw(st.just(x) | OTHER_TREES) if name in ("concat", "stack") else x
     arguments = [data.draw(st.integers(-1, 2) | ARGUMENTS) for _ in range(ARITIES.get(name, 1))]
     out = data.draw(st.none() | TENSORS | TWINS | OTHER_TREES)
-    stages = ((name, *arguments),)
-
-    def in_python():
-        program = local.Program(local.compose(stages, *local.read_views(tensors, x, own)))
-        binding = program.bind(tensors, own)
-        program.run(binding)
-        return program.finish(binding)
-
-    own = copy.deepcopy(out)
-    tensors = _native.Tensors(stages, x, own)
-    expected, found = outcome(in_python), outcome(lambda: getattr(dc, name)(x, *arguments, out=out))
-    if isinstance(expected, type):
-        assert found is expected
+    try:
+        found = getattr(dc, name)(x, *arguments, out=out)
+    except (ValueError, TypeError, MemoryError) as error:
+        assert str(error).startswith(f"{name}: ")
+        return
+    if out is not None:  # By numel it may have any shape.
+        assert found is out
+    elif isinstance(x, list) and name not in ("concat", "stack", "concat_by_numel"):
+        assert_same(found, [getattr(model, name)(tensor, *arguments) for tensor in x])
     else:
-        assert_same(found, expected)
+        assert_same(found, getattr(model, name)(x, *arguments))
+
+
+class Count:
+    value = 2
+
+    def __index__(self):
+        return self.value
+
+
+@pytest.mark.parametrize("count", [Count(), np.array(2)])
+def test_an_argument_that_changes_between_calls(count):
+    assert_same(dc.repeat(np.arange(3), count, 0), np.arange(3).repeat(2))
+    if isinstance(count, Count):
+        count.value = 3
+    else:
+        count[...] = 3
+    assert_same(dc.repeat(np.arange(3), count, 0), np.arange(3).repeat(3))
 
 
 @pytest.mark.parametrize("axis", [np.timedelta64(1), np.array(1, object), np.float32(1), np.True_])
 def test_an_axis_that_only_converts_to_an_integer(axis):
     with pytest.raises(TypeError, match="axis must be an integer"):
         dc.stack([values((2, 3))], axis)
+
+
+def test_keys_that_differ_only_in_their_unit():
+    for key in (np.timedelta64(1, "ns"), np.timedelta64(1, "ps")):
+        assert [each.dtype for each in dc.tile({key: np.ones(1)}, 1)] == [key.dtype]

@@ -105,3 +105,39 @@ def test_tied_outs(kind):
     given, shared = kind.make(x), kind.poisoned(np.tile(x, 2))
     dc.tile({"embed": given, "head": given}, 2, out={"embed": shared, "head": shared[:]})
     assert_same(shared, np.tile(x, 2))
+
+
+def test_tied_outs_of_separate_inputs(kind):
+    """Equal results are accepted; a single bit of difference is not, wherever it lies."""
+    x = values((4, 3))
+    for layout in ("dense", "strided", "transposed"):
+        shared = kind.poisoned(x, layout)
+        dc.unstack(kind.make(np.stack([x, x, x])), out=[shared] * 3)
+        assert_same(shared, x)
+        for at in ((1, 0, 0), (2, 3, 2)):
+            stacked = np.stack([x, x, x])
+            stacked.view(np.uint32)[at] ^= 1
+            with pytest.raises(ValueError, match=rf"unstack: out\[0\] and out\[{at[0]}\].*results differ"):
+                dc.unstack(kind.make(stacked), out=[shared] * 3)
+
+
+def test_parts_of_one_input_are_not_tied(kind):
+    x, shared = kind.make(values((2, 3))), kind.poisoned(values((1, 3)))
+    with pytest.raises(ValueError, match="results differ"):
+        dc.split(x, 2, out=[shared, shared])
+
+
+def test_a_bound_step_compares_its_tied_outs_on_every_run(kind):
+    first, second, shared = kind.make([np.ones(3), np.ones(3), np.zeros(6)])
+    step = dc.Pipeline().tile(2).bind([first, second], out=[shared, shared])
+    assert_same(step()[1], np.ones(6))
+    second[...] = 2
+    for run in (step, lambda: step(async_op=True).wait()):
+        with pytest.raises(ValueError, match="results differ"):
+            run()
+
+
+def test_one_ragged_for_results_with_other_offsets():
+    out = dc.Ragged(np.zeros(2), [0, 1, 2])
+    with pytest.raises(ValueError, match="offsets differ"):
+        dc.split(dc.Ragged(np.ones(4), [0, 2, 2, 3, 4]), 2, out=[out, out])

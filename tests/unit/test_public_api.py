@@ -1,6 +1,8 @@
 """Programs are written against these names and signatures: none may change."""
 
+import ast
 import inspect
+import operator
 import subprocess
 import sys
 from importlib import resources
@@ -41,6 +43,9 @@ SIGNATURES = {
     **{f"Group.{name}": f"{arguments}, out=None, async_op=False" for name, arguments in COLLECTIVES.items()},
     **{f"Pipeline.{name}": arguments.partition(", ")[2] for name, arguments in (KERNELS | COLLECTIVES).items()},
     "Group.shard": "x, *, axis=0, sizes=None, dtype=None, copy=True, out=None, async_op=False",
+    "Group.reshard": "x, source=None, target=None, *, dtype=None, out=None, async_op=False",
+    "Pipeline.reshard": "source, target, *, dtype=None",
+    "Layout": "*axes, ranks=None, shape=None, halo=0, periodic=False",
     "Group.all_gather_object": "obj, *, async_op=False",
     "Group.broadcast_object": "obj, root=0, *, async_op=False",
     "Group.send": "x, to, tag=0, *, async_op=False",
@@ -117,3 +122,22 @@ print("libmpi" in libraries, "libcuda" in libraries)
 """
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert run.stdout == "set() 1 False False\n", run.stderr
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_help_explains_each_argument_and_has_an_example(name):
+    function = operator.attrgetter(name)(dc)
+    text = inspect.getdoc(function.__init__ if isinstance(function, type) else function)
+    assert "\n>>> " in text
+    for parameter in inspect.signature(function).parameters.keys() - {"self"}:
+        assert f"\n    {parameter}: " in text
+
+
+def test_the_stub_of_group_has_its_signatures():
+    stub = ast.parse(resources.files("distcomm.group").joinpath("group.pyi").read_text())
+    declared = [node for node in ast.walk(stub) if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")]
+    assert {node.name for node in declared} == {"init"} | {name for name in dir(dc.Group) if not name.startswith("_")}
+    for node in (node for node in declared if node.name not in ATTRIBUTES["Group"]):
+        found = inspect.signature(dc.init if node.name == "init" else getattr(dc.Group, node.name)).parameters.values()
+        for names, kind in ((node.args.args, "POSITIONAL_OR_KEYWORD"), (node.args.kwonlyargs, "KEYWORD_ONLY")):
+            assert [each.arg for each in names] == [each.name for each in found if each.kind.name == kind], node.name

@@ -8,12 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distcomm.plan.lanes import RESULT
-from distcomm.plan.traffic import Pattern, arrival_lanes
+from distcomm.host.transport import bank_bytes
 from distcomm.schedules.choice import choose
 from distcomm.schedules.routes import FROM_INBOX, FROM_INPUT, route
-from distcomm.schedules.steps import OWN_INPUT, Topology
-from distcomm.transports.host import bank_bytes
+from distcomm.schedules.steps import OWN_INPUT, RESULT, Pattern, Topology, arrival_lanes
 
 REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 

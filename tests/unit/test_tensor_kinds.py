@@ -1,10 +1,12 @@
 """What counts as a tensor, and what each library needs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support.data import BFLOAT16, values
 from support.foreign import Foreign
-from support.kinds import assert_same
+from support.kinds import assert_same, assert_untouched
 
 import distcomm as dc
 
@@ -100,7 +102,7 @@ def test_tensors_that_require_grad(torch_kind):
         assert_same(dc.tile(weight, 1), x)
         dc.tile(torch_kind.make(-x), 1, out=weight)
     assert_same(dc.tile(weight.detach(), 1), -x)
-    for call in (lambda: dc.tile(weight, 1), lambda: dc.tile(weight.detach(), 1, out=weight)):
+    for call in (lambda: dc.tile(weight, 1, out=weight.detach()), lambda: dc.tile(weight.detach(), 1, out=weight)):
         with pytest.raises(
             ValueError, match=r"no_grad.*detach.*torch\.distributed|detach.*no_grad.*torch\.distributed"
         ):
@@ -143,3 +145,76 @@ def test_pytorch_tensors_without_plain_memory_are_refused():
     for tensor in (*unusual, torch._efficientzerotensor(3), torch.ones(3, dtype=torch.uint8).view(torch.uint4)):
         with pytest.raises((TypeError, ValueError)):
             dc.tile(tensor, 2)
+
+
+def test_storage_that_is_too_small_for_the_shape(torch_kind):
+    """Each call is first made on a whole tensor, so that a plan is ready."""
+    for view in (lambda x: x, lambda x: x[60:], lambda x: x[::9], lambda x: x.reshape(10, 10).T):
+        x = torch_kind.make(values((100,))).clone()
+        shrunk, whole = view(x), view(x.clone())
+        calls = [partial(dc.tile, shrunk, 1), partial(dc.tile, whole, 1, out=shrunk), dc.Pipeline().bind(shrunk)]
+        for call in calls:
+            call()
+        x.untyped_storage().resize_(399)
+        for call in calls:
+            with pytest.raises(ValueError, match="need 400 bytes, but its storage has only 399"):
+                call()
+    assert_same(dc.tile(x[:0], 1), values((0,)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracers_are_refused():
+    """They would record the allocation of the result, and give uninitialised memory on replay."""
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, out = torch.ones(3), torch.ones(3)
+    for call in (lambda x: dc.tile(x, 1) + 1, lambda x: dc.tile(x, 1, out=out) + 1):
+        call(x)
+        for trace in (partial(torch.jit.trace, call), make_fx(call), make_fx(call, pre_dispatch=True)):
+            with pytest.raises(TypeError, match="outside the traced function"):
+                trace(x)
+        with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="FakeTensorMode"):
+            call(x)
+
+
+def test_modes_that_only_watch_are_no_obstacle():
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False):
+        assert dc.tile(torch.ones(1), 2).tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_dual_tensors_are_refused(torch_kind):
+    from torch.autograd import forward_ad
+
+    x = torch_kind.make(values((3,))).clone()
+    with forward_ad.dual_level():
+        assert_same(dc.tile(x, 1, out=dc.tile(x, 1)), values((3,)))
+        dual = forward_ad.make_dual(x.clone(), x.clone())
+        for call in (lambda: dc.tile(dual, 1), lambda: dc.tile(x, 1, out=dual)):
+            with pytest.raises(ValueError, match="tangent"):
+                call()
+
+
+@pytest.mark.parametrize(
+    ("export", "reason"),
+    [({"flags": 1}, "read-only"), ({"flags": 2}, "a copy"), ({"versioned": False}, "DLPack 1.0")],
+    ids=str,
+)
+def test_dlpack_memory_that_may_be_read_but_not_written(device_kind, export, reason):
+    x = values((3,))
+    assert_same(dc.tile(Foreign(device_kind.make(x), **export), 1), x)
+    target = device_kind.poisoned(x)
+    dc.tile(device_kind.make(x), 1, out=Foreign(device_kind.poisoned(x)))
+    with pytest.raises(ValueError, match=f"out.*{reason}"):
+        dc.tile(device_kind.make(x), 1, out=Foreign(target, **export))
+    assert_untouched(target)
+
+
+def test_another_major_version_of_dlpack(device_kind):
+    with pytest.raises(ValueError, match="version 2 of DLPack"):
+        dc.tile(Foreign(device_kind.make(values((3,))), major=2), 1)

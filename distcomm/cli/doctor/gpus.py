@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from distcomm import Group
 from distcomm.cli.doctor.findings import Finding, by_rank, counted, ok, problem, warning
 from distcomm.cli.doctor.reduction import check_all_reduce
-from distcomm.group.gpu import obstacles
+from distcomm.gpu.links.nccl import nccl_available
+from distcomm.runtime.gpu_site import obstacles
 from distcomm.tensors.libraries import load_cupy
-from distcomm.transports.nccl import nccl_available
 
 _INSTALL_CUPY = "install distcomm's cuda12 or cuda13 extra, after the CUDA version that `nvidia-smi` shows"
 

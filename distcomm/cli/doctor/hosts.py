@@ -3,14 +3,16 @@
 import os
 import platform
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from distcomm import _native
+import distcomm._native as _native
 from distcomm.cli.doctor.findings import Finding, by_rank, counted, ok, problem, warning
 from distcomm.launcher.library import find_library
 from distcomm.launcher.startup import free_in_dev_shm
+from distcomm.limits import core_quota
 
 _SHM_PER_RANK = 16 << 20  # Open MPI's default segment, which is more than MPICH's
 
@@ -25,6 +27,7 @@ class Place:
     versions: str
     instruction_set: str
     shm_free: int
+    core_quota: int = sys.maxsize  # a container's CPU limit, which its ranks share
 
 
 def look_around() -> Place:
@@ -35,6 +38,7 @@ def look_around() -> Place:
         versions=f"distcomm {version('distcomm')}, {find_library().version}",
         instruction_set=f"{_native.instruction_set()} ({platform.machine()})",
         shm_free=free_in_dev_shm() or 0,
+        core_quota=core_quota(),
     )
 
 
@@ -62,6 +66,12 @@ def _check_cores(hosts: Sequence[Sequence[Place]]) -> Finding:
                 "cores",
                 f"{len(host)} ranks share {counted(cores, 'core')} on {host[0].name}, so they take turns",
                 "for speed, start at most one rank a core",
+            )
+        if len(host) > (quota := max(place.core_quota for place in host)):
+            return warning(
+                "cores",
+                f"{len(host)} ranks share a CPU limit of {counted(quota, 'core')} on {host[0].name}",
+                "for speed, start at most one rank a core, or raise the limit, as with `docker run --cpus`",
             )
     for host in hosts:
         if host[0].host_cores >= 2 * len(host) and any(len(place.cores) == 1 for place in host):

@@ -9,7 +9,7 @@ from distcomm.cli.doctor.findings import Finding, ok, problem, warning
 from distcomm.cli.doctor.gpus import check_gpus
 from distcomm.cli.doctor.hosts import check_hosts, look_around
 from distcomm.cli.doctor.reduction import check_all_reduce
-from distcomm.group.startup import Site
+from distcomm.runtime.site import Site
 
 _REACH_PEERS = (
     "check that every rank is alive and that the hosts reach each other on all ports; "

@@ -1,7 +1,7 @@
 // The inner loops for sums of real floats. Each result gets a lane, so each keeps its order.
-#include "../processor.h"
-#include "loops.h"
-#include "numbers.h"
+#include "loops/loops.h"
+#include "loops/numbers.h"
+#include "loops/tuning.h"
 
 namespace distcomm::INSTRUCTION_SET {
 namespace {
@@ -34,16 +34,19 @@ struct Prefetcher {
 
 // Adds `kChains` vectors of each copy, starting at element `at`. The chains do not wait for each other.
 template <class From, int N, int kChains>
-ALWAYS_INLINE void add_vectors(char* to, const char* totals, const char* src, int64_t at, Dim copies, Prefetcher& fetch) {
+ALWAYS_INLINE void add_vectors(char* to, const char* totals, const char* src, int64_t at, Dim copies,
+                               Prefetcher& fetch) {
   using Stored = Vector<typename From::Stored, N>;
   using Wide = Vector<typename From::Wide, N>;
   Wide sums[kChains];
-  for (int chain = 0; chain < kChains; ++chain) sums[chain] = load<Wide>(totals + at * (sizeof(Wide) / N) + chain * sizeof(Wide));
+  for (int chain = 0; chain < kChains; ++chain)
+    sums[chain] = load<Wide>(totals + at * (sizeof(Wide) / N) + chain * sizeof(Wide));
   src += at * (sizeof(Stored) / N);
 #pragma GCC unroll 2
   for (int64_t copy = 0; copy < copies.extent; ++copy, src += copies.src) {
     fetch.advance(kChains * sizeof(Stored));
-    for (int chain = 0; chain < kChains; ++chain) sums[chain] += From::template widen<N>(load<Stored>(src + chain * sizeof(Stored)));
+    for (int chain = 0; chain < kChains; ++chain)
+      sums[chain] += From::template widen<N>(load<Stored>(src + chain * sizeof(Stored)));
   }
   for (int chain = 0; chain < kChains; ++chain) store(to + chain * sizeof(Wide), sums[chain]);
 }
@@ -55,7 +58,8 @@ ALWAYS_INLINE void add_row(char* totals, const char* src, int64_t length, Dim co
   char last[N * kSize] = {};
   if (Prefetcher again = fetch; length % N) add_vectors<From, N, 1>(last, totals, src, length - N, copies, again);
   int64_t at = 0;
-  for (; at + 4 * N <= length; at += 4 * N) add_vectors<From, N, 4>(totals + at * kSize, totals, src, at, copies, fetch);
+  for (; at + 4 * N <= length; at += 4 * N)
+    add_vectors<From, N, 4>(totals + at * kSize, totals, src, at, copies, fetch);
   for (; at + N <= length; at += N) add_vectors<From, N, 1>(totals + at * kSize, totals, src, at, copies, fetch);
   if (length % N) memcpy(totals + (length - N) * kSize, last, sizeof last);
 }
@@ -67,7 +71,7 @@ void add_lines_in(char* totals, const char* src, const int64_t* offsets, int64_t
   using Wide = typename From::Wide;
   constexpr int kVectors = kSubtotals / N;
   const int left = copies % kSubtotals;
-  const int64_t ahead = lines.extent > 1 ? kAhead / 4 : long_runs_need_prefetches() ? kAhead : 0;
+  const int64_t ahead = lines.extent > 1 ? kAhead / 4 : tuning.software_prefetch ? kAhead : 0;
   for (int64_t row = 0; row < count; ++row) {
     Vector<Wide, N> sums[kVectors], left_over[kVectors];
     for (int part = 0; part < kVectors; ++part) sums[part] = left_over[part] = -Vector<Wide, N>{};
@@ -93,9 +97,11 @@ void add_lines_in(char* totals, const char* src, const int64_t* offsets, int64_t
 }
 
 template <class From>
-void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim lines, int64_t copies, int subtotals) {
+void add_lines(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim lines, int64_t copies,
+               int subtotals) {
   constexpr int kLanes = kVectorBytes / sizeof(typename From::Wide);
-  (subtotals == 8 ? add_lines_in<From, kLanes, 8> : add_lines_in<From, kLanes, 32>)(totals, src, offsets, count, lines, copies);
+  (subtotals == 8 ? add_lines_in<From, kLanes, 8> : add_lines_in<From, kLanes, 32>)(totals, src, offsets, count, lines,
+                                                                                    copies);
 }
 
 template <class From>
@@ -126,11 +132,16 @@ void add_copies(char* totals, const char* src, const int64_t* offsets, int64_t c
 
 Sums find_sums(Number from) {
   switch (from) {
-    case Number::f16: return {add_copies<Half>, add_lines<Half>};
-    case Number::bf16: return {add_copies<Brain>, add_lines<Brain>};
-    case Number::f32: return {add_copies<Plain<float>>, add_lines<Plain<float>>};
-    case Number::f64: return {add_copies<Plain<double>>, add_lines<Plain<double>>};
-    default: return {};
+    case Number::f16:
+      return {add_copies<Half>, add_lines<Half>};
+    case Number::bf16:
+      return {add_copies<Brain>, add_lines<Brain>};
+    case Number::f32:
+      return {add_copies<Plain<float>>, add_lines<Plain<float>>};
+    case Number::f64:
+      return {add_copies<Plain<double>>, add_lines<Plain<double>>};
+    default:
+      return {};
   }
 }
 

@@ -2,7 +2,7 @@
 // vectors, so one shuffle for each strand and some blends do. The halves of a 32-byte vector do this side by side.
 #pragma once
 
-#include "shuffle.h"
+#include "loops/shuffle.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -20,12 +20,14 @@ class Braid {
   // Both return how many elements of each strand they moved: those that fill whole vectors.
   static ALWAYS_INLINE int64_t weave(char* woven, const char* const* strands, int64_t length) {
     int64_t i = 0;
-    for (; i + kLanes <= length; i += kLanes) weave_vectors(woven + i * kCount * sizeof(T), strands, i * sizeof(T), Each());
+    for (; i + kLanes <= length; i += kLanes)
+      weave_vectors(woven + i * kCount * sizeof(T), strands, i * sizeof(T), Each());
     return i;
   }
   static ALWAYS_INLINE int64_t unweave(char* const* strands, const char* woven, int64_t length) {
     int64_t i = 0;
-    for (; i + kLanes <= length; i += kLanes) unweave_vectors(strands, i * sizeof(T), woven + i * kCount * sizeof(T), Each());
+    for (; i + kLanes <= length; i += kLanes)
+      unweave_vectors(strands, i * sizeof(T), woven + i * kCount * sizeof(T), Each());
     return i;
   }
 

@@ -1,8 +1,8 @@
 // The reduce engine's inner loop.
-#include "line.h"
-#include "loops.h"
-#include "numbers.h"
-#include "trail.h"
+#include "loops/line.h"
+#include "loops/loops.h"
+#include "loops/numbers.h"
+#include "loops/prefetcher.h"
 
 namespace distcomm::INSTRUCTION_SET {
 namespace {
@@ -65,9 +65,10 @@ struct Elementwise<op, Brain, Brain> {
 template <class Kernel>
 struct Loop {
   using In = typename Kernel::In;
-  using Out = decltype(Kernel::fold((In(*)(int)) nullptr, 0, 0));
+  using Out = decltype(Kernel::fold((In (*)(int)) nullptr, 0, 0));
   static constexpr int kLanes = Kernel::kLanes, kInSize = sizeof(In) / kLanes, kOutSize = sizeof(Out) / kLanes;
-  static constexpr int kStep = kLine / (kInSize > kOutSize ? kInSize : kOutSize);  // elements in a line of the wider side
+  static constexpr int kStep =
+      kLine / (kInSize > kOutSize ? kInSize : kOutSize);  // elements in a line of the wider side
   static constexpr int kVectors = kStep / kLanes;
   static_assert(kStep % kLanes == 0);
 
@@ -85,7 +86,7 @@ struct Loop {
     }
   }
 
-  // Folds the line of results that starts at element `line`, and streams [begin, end) of it.
+  // Folds the line of results that starts at element `line`, and writes [begin, end) of it past the cache.
   __attribute__((noinline)) static void stream_some(char* dst, const char* const* srcs, int sources, int64_t line,
                                                     int64_t begin, int64_t end, int divisor) {
     char results[kLine];
@@ -101,9 +102,15 @@ struct Loop {
   class Pass {
    public:
     ALWAYS_INLINE Pass(Stretches stretches, const Folding& folding)
-        : trail_(stretches), dst_{folding.dst}, own_{{const_cast<char*>(folding.srcs[folding.own]), folding.own_starts}},
-          fresh_{folding.fresh}, srcs_(folding.srcs), sources_(kSources ? kSources : folding.sources), own_index_(folding.own),
-          divisor_(folding.divisor), streaming_(folding.streaming) {
+        : prefetcher_(stretches),
+          dst_{folding.dst},
+          own_{{const_cast<char*>(folding.srcs[folding.own]), folding.own_starts}},
+          fresh_{folding.fresh},
+          srcs_(folding.srcs),
+          sources_(kSources ? kSources : folding.sources),
+          own_index_(folding.own),
+          divisor_(folding.divisor),
+          non_temporal_(folding.non_temporal) {
       if (kSources == 2) other_.places.first = const_cast<char*>(srcs_[!own_index_]);
       for (int64_t stretch = 0, begin = 0, end; stretch < stretches.count; ++stretch, begin = end) {
         end = begin + length(stretches, stretch);
@@ -122,13 +129,13 @@ struct Loop {
       if (end - begin < kStep) {
         partial(to_, srcs_, sources(), begin, end, divisor_);
         refill_edge(begin, end);
-      } else if (streaming_ && (end - begin) * kOutSize >= 16 * kLine && (uintptr_t)start % kOutSize == 0) {
+      } else if (non_temporal_ && (end - begin) * kOutSize >= 16 * kLine && (uintptr_t)start % kOutSize == 0) {
         const int64_t aligned = begin + bytes_to_line(start) / kOutSize;
-        streamed_edge(begin, begin, aligned);
-        streamed_edge(end - kLine / kOutSize, lines<true>(aligned, end), end);
+        non_temporal_edge(begin, begin, aligned);
+        non_temporal_edge(end - kLine / kOutSize, lines<true>(aligned, end), end);
       } else {
-        // The first vector and the last two lines overlap their neighbours. Each is folded before those are stored, since
-        // a source may be overwritten.
+        // The first vector and the last two lines overlap their neighbours. Each is folded before those are stored,
+        // since a source may be overwritten.
         const Out first = vector_at(begin);
         tail = lines<false>(begin + -(uintptr_t)start % sizeof(Out) / kOutSize, end - kStep);
         auto place = [&](int v) { return least(tail + v * kLanes, end - kLanes); };
@@ -137,19 +144,19 @@ struct Loop {
         store(to_ + begin * kOutSize, first), refill(begin, 1);
         for (int v = 0; v < 2 * kVectors; ++v) store(to_ + place(v) * kOutSize, last[v]), refill(place(v), 1);
       }
-      fetch(tail, !streaming_);
+      fetch(tail, !non_temporal_);
     }
 
     // Folds whole lines, and returns where they end.
-    template <bool kStreaming>
+    template <bool kNonTemporal>
     ALWAYS_INLINE int64_t lines(int64_t i, int64_t end) {
       for (; i + kStep <= end; i += kStep) {
-        fetch(i, !kStreaming);
+        fetch(i, !kNonTemporal);
         Out results[kVectors];
         for (int v = 0; v < kVectors; ++v) results[v] = vector_at(i + v * kLanes);
         for (int v = 0; v < kVectors; ++v) {
           char* to = to_ + (i + v * kLanes) * kOutSize;
-          kStreaming ? stream(to, results[v]) : store(to, results[v]);
+          kNonTemporal ? stream(to, results[v]) : store(to, results[v]);
         }
         refill(i, kVectors);
       }
@@ -157,7 +164,8 @@ struct Loop {
     }
 
     ALWAYS_INLINE Out vector_at(int64_t i) const {
-      return Kernel::fold([&](int s) { return load<In>((kSources == 2 ? pair_ : srcs_)[s] + i * kInSize); }, sources(), divisor_);
+      return Kernel::fold([&](int s) { return load<In>((kSources == 2 ? pair_ : srcs_)[s] + i * kInSize); }, sources(),
+                          divisor_);
     }
 
     ALWAYS_INLINE void refill(int64_t i, int vectors) {
@@ -165,7 +173,7 @@ struct Loop {
         store(other_.places.first + (i + v * kLanes) * kInSize, load<In>(refill_ + (i + v * kLanes) * kInSize));
     }
 
-    ALWAYS_INLINE void streamed_edge(int64_t line, int64_t begin, int64_t end) {
+    ALWAYS_INLINE void non_temporal_edge(int64_t line, int64_t begin, int64_t end) {
       stream_some(to_, srcs_, sources(), line, begin, end, divisor_);
       refill_edge(begin, end);
     }
@@ -176,7 +184,7 @@ struct Loop {
 
     ALWAYS_INLINE void fetch(int64_t i, bool cached) {
       i += kAhead / kInSize;
-      if (!trail_.reach(i, own_, other_, fresh_, dst_)) return;
+      if (!prefetcher_.reach(i, own_, other_, fresh_, dst_)) return;
       own_.fetch(i), other_.fetch(i), fresh_.fetch(i);
       if (cached) dst_.fetch(i);
       for (int s = 0; !kSources && s < sources_; ++s)
@@ -185,14 +193,14 @@ struct Loop {
 
     ALWAYS_INLINE int sources() const { return kSources ? kSources : sources_; }
 
-    Trail trail_;
+    Prefetcher prefetcher_;
     Track<kWritten, kOutSize> dst_;
     Track<kRead, kInSize> own_;
     Track<kRefills ? kWritten : kSources == 2 ? kRead : kUnused, kInSize> other_{};  // of a pair
     Track<kRefills ? kRead : kUnused, kInSize> fresh_;
     const char** srcs_;
     const int sources_, own_index_, divisor_;
-    const bool streaming_;
+    const bool non_temporal_;
     // The origins of the stretch in hand. Copies of a pair's stay in registers.
     char *to_ = nullptr, *refill_ = nullptr;
     const char* pair_[2] = {};
@@ -229,9 +237,12 @@ struct Loop {
 template <Op op, class From, class To = From>
 constexpr Folds folds() {
   using Loops = Loop<Elementwise<op, From, To>>;
-  if constexpr (op != Op::sum) return {Loops::plain};
-  else if constexpr (!std::is_same_v<From, To>) return {Loops::plain, Loops::refilling};
-  else return {Loops::plain, Loops::refilling, Loops::rows};
+  if constexpr (op != Op::sum)
+    return {Loops::plain};
+  else if constexpr (!std::is_same_v<From, To>)
+    return {Loops::plain, Loops::refilling};
+  else
+    return {Loops::plain, Loops::refilling, Loops::rows};
 }
 
 template <class T>
@@ -268,10 +279,14 @@ constexpr Folds complex_folds() {
 template <Op op, class From>
 Folds floating(Number to) {
   switch (to) {
-    case Number::f16: return folds<op, From, Half>();
-    case Number::bf16: return folds<op, From, Brain>();
-    case Number::f32: return folds<op, From, Plain<float>>();
-    default: return folds<op, From, Plain<double>>();
+    case Number::f16:
+      return folds<op, From, Half>();
+    case Number::bf16:
+      return folds<op, From, Brain>();
+    case Number::f32:
+      return folds<op, From, Plain<float>>();
+    default:
+      return folds<op, From, Plain<double>>();
   }
 }
 
@@ -282,22 +297,38 @@ constexpr Folds kInteger = folds<op, Plain<std::conditional_t<op <= Op::prod, st
 template <Op op>
 Folds find(Number from, Number to) {
   switch (from) {
-    case Number::boolean: return op == Op::sum || op == Op::max ? folds<Op::max, Boolean>() : folds<Op::min, Boolean>();
-    case Number::i8: return kInteger<op, int8_t>;
-    case Number::i16: return kInteger<op, int16_t>;
-    case Number::i32: return kInteger<op, int32_t>;
-    case Number::i64: return kInteger<op, int64_t>;
-    case Number::u8: return kInteger<op, uint8_t>;
-    case Number::u16: return kInteger<op, uint16_t>;
-    case Number::u32: return kInteger<op, uint32_t>;
-    case Number::u64: return kInteger<op, uint64_t>;
-    case Number::f16: return floating<op, Half>(to);
-    case Number::bf16: return floating<op, Brain>(to);
-    case Number::f32: return floating<op, Plain<float>>(to);
-    case Number::f64: return floating<op, Plain<double>>(to);
-    case Number::c64: return complex_folds<op, float>();
-    case Number::c128: return complex_folds<op, double>();
-    default: return {};
+    case Number::boolean:
+      return op == Op::sum || op == Op::max ? folds<Op::max, Boolean>() : folds<Op::min, Boolean>();
+    case Number::i8:
+      return kInteger<op, int8_t>;
+    case Number::i16:
+      return kInteger<op, int16_t>;
+    case Number::i32:
+      return kInteger<op, int32_t>;
+    case Number::i64:
+      return kInteger<op, int64_t>;
+    case Number::u8:
+      return kInteger<op, uint8_t>;
+    case Number::u16:
+      return kInteger<op, uint16_t>;
+    case Number::u32:
+      return kInteger<op, uint32_t>;
+    case Number::u64:
+      return kInteger<op, uint64_t>;
+    case Number::f16:
+      return floating<op, Half>(to);
+    case Number::bf16:
+      return floating<op, Brain>(to);
+    case Number::f32:
+      return floating<op, Plain<float>>(to);
+    case Number::f64:
+      return floating<op, Plain<double>>(to);
+    case Number::c64:
+      return complex_folds<op, float>();
+    case Number::c128:
+      return complex_folds<op, double>();
+    default:
+      return {};
   }
 }
 
@@ -305,10 +336,14 @@ Folds find(Number from, Number to) {
 
 Folds find_fold(Op op, Number from, Number to) {
   switch (op) {
-    case Op::sum: return find<Op::sum>(from, to);
-    case Op::prod: return find<Op::prod>(from, to);
-    case Op::min: return find<Op::min>(from, to);
-    default: return find<Op::max>(from, to);
+    case Op::sum:
+      return find<Op::sum>(from, to);
+    case Op::prod:
+      return find<Op::prod>(from, to);
+    case Op::min:
+      return find<Op::min>(from, to);
+    default:
+      return find<Op::max>(from, to);
   }
 }
 

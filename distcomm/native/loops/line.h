@@ -1,7 +1,7 @@
 // Moving a cache line, or a part of one.
 #pragma once
 
-#include "vectors.h"
+#include "loops/vectors.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -24,7 +24,7 @@ struct Line {
   }
 };
 
-// Streaming these too lets neighbouring pieces complete each other's lines, which are then never fetched.
+// Writing these past the cache too lets neighbouring pieces complete each other's lines, which are then never fetched.
 ALWAYS_INLINE void stream_edge(char* dst, const char* src, int64_t bytes) {
   const uintptr_t bounds = (uintptr_t)dst | bytes;
   if (bounds % 16 == 0)

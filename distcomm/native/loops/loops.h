@@ -1,10 +1,10 @@
-// Signatures of the inner loops. No pointer needs to be aligned. `streaming` asks for stores that bypass the cache.
+// Signatures of the inner loops. No pointer needs to be aligned. `non_temporal` asks for stores that bypass the cache.
 //
 // These files are compiled once per instruction set. They use no inline function of the standard library, since the
 // linker could keep its AVX2 copy for everyone.
 #pragma once
 
-#include "../element.h"
+#include "loops/element.h"
 
 namespace distcomm {
 
@@ -14,8 +14,8 @@ struct Stretches {
   const int64_t* lengths;
   int64_t count;
   int shift = 0;  // each length counts 2^shift of the loop's elements
-  // Nothing follows, so nothing past the end is prefetched. Each line of a page that was never touched would cost a walk
-  // of the page tables, up to 4 µs a side.
+  // Nothing follows, so nothing past the end is prefetched. Each line of a page that was never touched would cost a
+  // walk of the page tables, up to 4 µs a side.
   bool last = false;
 };
 
@@ -31,7 +31,7 @@ struct Folding {
   Places dst;
   const char** srcs;
   int sources, divisor = 1;
-  bool streaming = false;
+  bool non_temporal = false;
   int own = 0;  // the one source that may have starts; the loop then overwrites its entry in `srcs`
   char* const* own_starts = nullptr;
   // Only for a refilling loop, which has two sources and overwrites the other one with these. The processor then
@@ -55,7 +55,8 @@ using FindFold = Folds(Op op, Number from, Number to);
 // that `from` is combined in. There are loops for real floats only.
 // The length of a row is 1, or at least kMostLanes. Both arrays have room for that many more elements.
 constexpr int kMostLanes = 8;
-using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length, Dim copies);
+using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length,
+                       Dim copies);
 // Adds to element i of `totals` one part's sum, as in distcomm/plan/runs.py. Its copies lie end to end in each of the
 // lines from src + offsets[i] on, and have 8 or 32 subtotals.
 using AddLines = void(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim lines, int64_t copies,
@@ -66,21 +67,21 @@ struct Sums {
 };
 using FindSums = Sums(Number from);
 
-using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool streaming);
+using MoveBytes = void(char* dst, const char* src, int64_t bytes, bool non_temporal);
 
 // Its elements are bytes. One pass that waits for several sides at once is faster than several passes.
 struct Moving {
   Places dst, src;
-  bool streaming = false;
-  Places fresh = {};    // if given, these overwrite the source once it is read
-  Places echo = {};     // if given, gets `fresh` too, or else the source. With `streaming` it needs `fresh`
-  bool claims = false;  // the source will be overwritten soon, so its lines are fetched for writing
-  const char* wanted = nullptr;  // a streaming move fetches as many bytes from here, while its stores drain
+  bool non_temporal = false;
+  Places fresh = {};             // if given, these overwrite the source once it is read
+  Places echo = {};              // if given, gets `fresh` too, or else the source. With `non_temporal` it needs `fresh`
+  bool claims = false;           // the source will be overwritten soon, so its lines are fetched for writing
+  const char* wanted = nullptr;  // a non-temporal move fetches as many bytes from here, while its stores drain
 };
 using Move = void(const Stretches& stretches, const Moving& moving);
 
 // Copies outer.extent x inner.extent rows of `bytes` each.
-using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming);
+using MoveRows = void(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool non_temporal);
 
 // One or more pieces whose rows of `row` bytes lie end to end on both sides.
 struct DensePieces {
@@ -91,7 +92,7 @@ struct DensePieces {
 };
 
 // May also write where the pieces of runs that are not given belong.
-using MovePieces = void(const DensePieces* runs, int64_t count, bool streaming);
+using MovePieces = void(const DensePieces* runs, int64_t count, bool non_temporal);
 
 // Rows of at least 64 bytes, which lie `src_pitch` apart and fill some columns of a wider tensor.
 struct Columns {
@@ -108,7 +109,8 @@ using Transpose = void(char* dst, const char* src, int size, Dim along, Dim acro
 // Element i of dense strand j goes to, or comes from, woven + i * pitch + j * size. The size is as above.
 constexpr int kMaxStrands = 64;
 constexpr int kFewStrands = 8;  // the cache keeps up with this many, so they need a tile only to stream from
-using Weave = void(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming);
+using Weave = void(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size,
+                   bool non_temporal);
 using Unweave = Weave;
 
 }  // namespace distcomm

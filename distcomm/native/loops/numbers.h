@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "vectors.h"
+#include "loops/vectors.h"
 
 namespace distcomm::INSTRUCTION_SET {
 

@@ -1,8 +1,8 @@
 // The copy engine's inner loops for rows: at fixed strides, side by side, and in ragged pieces.
-#include "../processor.h"
-#include "line.h"
-#include "loops.h"
-#include "move_list.h"
+#include "loops/line.h"
+#include "loops/loops.h"
+#include "loops/move_list.h"
+#include "loops/tuning.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -62,7 +62,8 @@ ALWAYS_INLINE void fill(char* dst, Word word, int64_t bytes, bool prefetches) {
 
 // Several loads go ahead of their stores, which merge if the target is dense. Inlined, it runs out of registers.
 template <class Word, bool kDense = false>
-__attribute__((noinline)) void move_line(char* dst, const char* src, int64_t count, int64_t src_step, int64_t dst_step) {
+__attribute__((noinline)) void move_line(char* dst, const char* src, int64_t count, int64_t src_step,
+                                         int64_t dst_step) {
   constexpr int kAtOnce = kDense ? 8 : 4;
   if (kDense) dst_step = sizeof(Word);
   for (; count >= kAtOnce; count -= kAtOnce) {
@@ -93,7 +94,7 @@ void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim
   const auto each_line = [&](auto visit) { each_row(dst, src, {1, 0, 0}, outer, visit); };
   const int64_t bytes = inner.extent * size;
   if (inner.dst == size && inner.src == 0 && bytes >= kVectorBytes) {
-    const bool prefetches = long_runs_need_prefetches();
+    const bool prefetches = tuning.software_prefetch;
     if (bytes < (prefetches && outer.extent * bytes >= kWorthPrefetching ? 2 : 4) * kLine)
       return each_line([=](char* to, const char* from) { fill_short(to, load<Word>(from), bytes); });
     return each_line([=](char* to, const char* from) { fill(to, load<Word>(from), bytes, prefetches); });
@@ -102,12 +103,14 @@ void move_words(char* __restrict dst, const char* __restrict src, Dim outer, Dim
     if (inner.src == 0) return each_row(dst, src, outer, {inner.extent, 0, size}, move);
     if (inner.src == -size) return each_row(dst, src, outer, {inner.extent, -size, size}, move);
     if (inner.src == 2 * size) return each_row(dst, src, outer, {inner.extent, 2 * size, size}, move);
-    return each_line([=](char* to, const char* from) { move_line<Word, true>(to, from, inner.extent, inner.src, size); });
+    return each_line(
+        [=](char* to, const char* from) { move_line<Word, true>(to, from, inner.extent, inner.src, size); });
   }
   if (inner.dst == size && inner.extent >= 4)
     return each_line([=](char* to, const char* from) { gather_short<Word>(to, from, inner.extent, inner.src); });
   if (inner.extent >= least(kShortLine, outer.extent))
-    return each_line([=](char* to, const char* from) { move_line<Word>(to, from, inner.extent, inner.src, inner.dst); });
+    return each_line(
+        [=](char* to, const char* from) { move_line<Word>(to, from, inner.extent, inner.src, inner.dst); });
   // Lines this short are all overhead, so a block of them is taken column by column.
   for (int64_t first = 0; first < outer.extent; first += kBlock) {
     const int64_t count = least(kBlock, outer.extent - first);
@@ -129,7 +132,7 @@ void move_word_pairs(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 
 // For a destination that is written in order. The last line overlaps the one before.
 ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, int64_t src_ahead) {
-  const bool prefetches = long_runs_need_prefetches();
+  const bool prefetches = tuning.software_prefetch;
   auto move = [&](int64_t at) {
     prefetch(src, at + src_ahead);
     if (prefetches) prefetch_to_write(dst, at + kAhead);
@@ -140,13 +143,13 @@ ALWAYS_INLINE void move_row_of_lines(char* dst, const char* src, int64_t bytes, 
 }
 
 // AMD's `rep movsb`, with which glibc copies, does not read the lines that it overwrites. It is slow to start, and
-// before Zen 5 slow throughout unless the two lie a multiple of 32 bytes apart.
+// on most of their processors slow throughout unless the two lie a multiple of 32 bytes apart.
 constexpr int64_t kWorthMovsb = 8 << 10;
 ALWAYS_INLINE bool suits_movsb(const char* dst, const char* src) { return ((uintptr_t)dst - (uintptr_t)src) % 32 == 0; }
 
 // Strictly in order and with no prefetches, so that the processor follows the writes.
 ALWAYS_INLINE void move_row_unaided(char* dst, const char* src, int64_t bytes) {
-  if (bytes >= kWorthMovsb && (suits_movsb(dst, src) || is_zen5_or_later())) return (void)memcpy(dst, src, bytes);
+  if (bytes >= kWorthMovsb && suits_movsb(dst, src)) return (void)memcpy(dst, src, bytes);
   if (bytes >= kLongMove) return move_bytes(dst, src, bytes, false);
   Line(src).store_to(dst);
   for (int64_t at = bytes_to_line(dst); at + kLine <= bytes; at += kLine) Line(src + at).store_to(dst + at);
@@ -156,11 +159,12 @@ ALWAYS_INLINE void move_row_unaided(char* dst, const char* src, int64_t bytes) {
 // Copies side by side. The first may make a better source for the others than the row itself.
 ALWAYS_INLINE void repeat_row(char* dst, const char* src, int64_t bytes, int64_t copies) {
   const bool from_first = bytes >= kWorthMovsb && !suits_movsb(dst, src) && suits_movsb(dst + bytes, dst);
-  for (int64_t copy = 0; copy < copies; ++copy) move_row_unaided(dst + copy * bytes, copy && from_first ? dst : src, bytes);
+  for (int64_t copy = 0; copy < copies; ++copy)
+    move_row_unaided(dst + copy * bytes, copy && from_first ? dst : src, bytes);
 }
 
-void move_long_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
-  MoveList list(move, streaming);
+void move_long_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool non_temporal) {
+  MoveList list(move, non_temporal);
   each_row(dst, src, outer, inner, [&](char* to, const char* from) { list.add(to, from, bytes); });
   list.flush(outer.extent * inner.extent * bytes >= kLongMove);  // a few rows may be one block of many
 }
@@ -184,9 +188,9 @@ void move_short_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim i
 
 }  // namespace
 
-void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool streaming) {
+void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, bool non_temporal) {
   const int64_t src_ahead = 8 * (inner.src ? inner.src : outer.src);
-  const bool streams_on = streaming && bytes >= 2 * kLine && inner.dst == bytes;
+  const bool streams_on = non_temporal && bytes >= 2 * kLine && inner.dst == bytes;
   if (bytes < 8 * kLine && streams_on && ((uintptr_t)dst | bytes | outer.dst) % 16 == 0)
     each_row(dst, src, outer, inner, [=](char* to, const char* from) {
       int64_t at = 0;
@@ -196,12 +200,14 @@ void move_rows(char* dst, const char* src, int64_t bytes, Dim outer, Dim inner, 
       }
       if (at < bytes) prefetch(from, at + src_ahead), stream_edge(to + at, from + at, bytes - at);
     });
-  else if (!streaming && bytes >= 4 * kLine && inner.src == 0 && inner.dst == bytes && !long_runs_need_prefetches())
-    each_row(dst, src, {1, 0, 0}, outer, [=](char* to, const char* from) { repeat_row(to, from, bytes, inner.extent); });
+  else if (!non_temporal && bytes >= 4 * kLine && inner.src == 0 && inner.dst == bytes && !tuning.software_prefetch)
+    each_row(dst, src, {1, 0, 0}, outer,
+             [=](char* to, const char* from) { repeat_row(to, from, bytes, inner.extent); });
   else if (bytes >= 8 * kLine || (streams_on && bytes % 4 == 0))
-    move_long_rows(dst, src, bytes, outer, inner, streaming);
+    move_long_rows(dst, src, bytes, outer, inner, non_temporal);
   else if (bytes >= kLine && inner.dst == bytes && outer.extent * inner.extent * bytes >= kWorthPrefetching)
-    each_row(dst, src, outer, inner, [=](char* to, const char* from) { move_row_of_lines(to, from, bytes, src_ahead); });
+    each_row(dst, src, outer, inner,
+             [=](char* to, const char* from) { move_row_of_lines(to, from, bytes, src_ahead); });
   else
     move_short_rows(dst, src, bytes, outer, inner);
 }
@@ -211,18 +217,19 @@ void move_columns(const Columns* all, int64_t count, int64_t rows, int64_t dst_p
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t index = 0; index < count; ++index) {
       const Columns columns = all[index];
-      move_row_of_lines(columns.dst + row * dst_pitch, columns.src + row * columns.src_pitch, columns.bytes, 2 * columns.src_pitch);
+      move_row_of_lines(columns.dst + row * dst_pitch, columns.src + row * columns.src_pitch, columns.bytes,
+                        2 * columns.src_pitch);
     }
 }
 
 // Takes piece i of every run before piece i + 1, so that each tensor is filled in order. A short piece may then be
 // copied with what follows it, which later pieces overwrite: a fixed length spares a mispredicted branch.
-void move_pieces(const DensePieces* runs, int64_t count, bool streaming) {
+void move_pieces(const DensePieces* runs, int64_t count, bool non_temporal) {
   constexpr int64_t kShort = 2 * kLine;
   int64_t turns = 0, fixed = 0;
   for (const DensePieces* run = runs; run < runs + count; ++run) {
     if (run->count > turns) turns = run->count;
-    while (!streaming && fixed < least(run->longest * run->row, kShort)) fixed += kVectorBytes;
+    while (!non_temporal && fixed < least(run->longest * run->row, kShort)) fixed += kVectorBytes;
   }
   for (int64_t turn = 0; turn < turns; ++turn)
     for (const DensePieces* run = runs; run < runs + count; ++run) {
@@ -237,7 +244,7 @@ void move_pieces(const DensePieces* runs, int64_t count, bool streaming) {
         for (int at = 0; at < kShort; at += kVectorBytes)
           if (at < fixed) store(dst + at, load<Bytes>(src + at));
       } else {
-        move_bytes(dst, src, bytes, streaming);
+        move_bytes(dst, src, bytes, non_temporal);
       }
     }
 }

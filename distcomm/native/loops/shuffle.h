@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "vectors.h"
+#include "loops/vectors.h"
 
 namespace distcomm::INSTRUCTION_SET {
 

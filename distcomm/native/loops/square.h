@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "shuffle.h"
+#include "loops/shuffle.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -11,8 +11,9 @@ namespace distcomm::INSTRUCTION_SET {
 template <int kSize, int kSquares = 1>
 struct Square {
   static constexpr int kSide = 16 / kSize;
-  using Word = std::conditional_t<kSize == 1, uint8_t,
-                                  std::conditional_t<kSize == 2, uint16_t, std::conditional_t<kSize == 4, uint32_t, uint64_t>>>;
+  using Word =
+      std::conditional_t<kSize == 1, uint8_t,
+                         std::conditional_t<kSize == 2, uint16_t, std::conditional_t<kSize == 4, uint32_t, uint64_t>>>;
   using Row = Vector<Word, kSquares * 16 / sizeof(Word)>;
 
   template <int kFirst>

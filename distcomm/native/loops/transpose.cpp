@@ -1,6 +1,6 @@
 // The copy engine's inner loop for a transposed matrix that the cache can hold, straight from one side to the other.
-#include "loops.h"
-#include "square.h"
+#include "loops/loops.h"
+#include "loops/square.h"
 
 namespace distcomm::INSTRUCTION_SET {
 namespace {
@@ -45,9 +45,9 @@ void transpose_words(char* dst, const char* src, Dim along, Dim across) {
       const bool tall = row + kTall <= along.extent;
       const int64_t first = least(row, along.extent - kSide), height = tall ? kTall : kSide;
       row = first + height;
-      (tall ? transpose_rows<kSize, kTall> : transpose_rows<kSize, kSide>)(
-          dst + first * along.dst, src + first * kSize, along.dst, across.src, begin, end,
-          row < along.extent ? height * along.dst : 4 * kLine);
+      (tall ? transpose_rows<kSize, kTall>
+            : transpose_rows<kSize, kSide>)(dst + first * along.dst, src + first * kSize, along.dst, across.src, begin,
+                                            end, row < along.extent ? height * along.dst : 4 * kLine);
     }
   }
 }

@@ -58,11 +58,17 @@ ALWAYS_INLINE void stream(char* to, V value) {
 }
 
 // Prefetching never faults, so `ahead` may point past the end of the data.
-ALWAYS_INLINE void prefetch(const char* from, int64_t ahead) { __builtin_prefetch((const char*)((uintptr_t)from + ahead)); }
+ALWAYS_INLINE void prefetch(const char* from, int64_t ahead) {
+  __builtin_prefetch((const char*)((uintptr_t)from + ahead));
+}
 // Into the second-level cache only, for lines so far ahead that they would crowd the first.
-ALWAYS_INLINE void prefetch_far(const char* from, int64_t ahead) { __builtin_prefetch((const char*)((uintptr_t)from + ahead), 0, 2); }
+ALWAYS_INLINE void prefetch_far(const char* from, int64_t ahead) {
+  __builtin_prefetch((const char*)((uintptr_t)from + ahead), 0, 2);
+}
 // Takes the line from whichever core last read it, which a plain prefetch would leave for the store to wait on.
-ALWAYS_INLINE void prefetch_to_write(const char* to, int64_t ahead) { __builtin_prefetch((char*)((uintptr_t)to + ahead), 1); }
+ALWAYS_INLINE void prefetch_to_write(const char* to, int64_t ahead) {
+  __builtin_prefetch((char*)((uintptr_t)to + ahead), 1);
+}
 
 ALWAYS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 

@@ -1,10 +1,12 @@
 // The copy engine's inner loops for transposes: a last-axis stack, its inverse, and a transposed tensor.
 //
-// Both directions transpose into a cached tile and then copy the tile out, so that memory sees long runs on either side.
-#include "../processor.h"
-#include "braid.h"
-#include "loops.h"
-#include "square.h"
+// Both directions transpose into a cached tile and then copy the tile out, so that memory sees long runs on either
+// side.
+#include "loops/braid.h"
+#include "loops/loops.h"
+#include "loops/scratch.h"
+#include "loops/square.h"
+#include "loops/tuning.h"
 
 namespace distcomm::INSTRUCTION_SET {
 
@@ -13,9 +15,9 @@ MoveRows move_rows;
 
 namespace {
 
-constexpr int kWeaveTile = 16 << 10;     // fits the first-level cache
-constexpr int kUnweaveTile = 128 << 10;  // larger, since each strand gets only its share of it in one run
-constexpr int kFewStrandsTile = 4 << 10;  // small, so that the next tile's reads overlap this one's streamed stores
+constexpr int kWeaveTile = 16 << 10;      // fits the first-level cache
+constexpr int kUnweaveTile = 128 << 10;   // larger, since each strand gets only its share of it in one run
+constexpr int kFewStrandsTile = 4 << 10;  // small, so that the next tile's reads overlap this one's non-temporal stores
 
 template <int kValue>
 using Count = std::integral_constant<int, kValue>;
@@ -41,7 +43,8 @@ void unweave_few(char* const* strands, const char* __restrict woven, int64_t len
   for (constexpr int kTall = kLine / sizeof(T); sizeof(T) == 16 && i + kTall <= length; i += kTall)
     for (int j = 0; j < kCount; ++j) {
       prefetch(woven, i * kCount * sizeof(T) + j * kLine + kAhead), prefetch_to_write(to[j], i * sizeof(T) + 8 * kLine);
-      for (int64_t k = i; k < i + kTall; ++k) store(to[j] + k * sizeof(T), load<T>(woven + (k * kCount + j) * sizeof(T)));
+      for (int64_t k = i; k < i + kTall; ++k)
+        store(to[j] + k * sizeof(T), load<T>(woven + (k * kCount + j) * sizeof(T)));
     }
 #pragma GCC ivdep
   for (; i < length; ++i)
@@ -74,9 +77,10 @@ void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int6
     int64_t i = 0;
     for (; count > 1 && i + 2 * side <= length; i += side)
       Square<sizeof(T)>::transpose([&](int r) { return strands[least(r, count - 1)] + (begin + i) * size; },
-                           [&](int r) { return tile + (i + r) * count * size; });
+                                   [&](int r) { return tile + (i + r) * count * size; });
     for (int j = 0; j < count; ++j)
-      move_rows(tile + (i * count + j) * size, strands[j] + (begin + i) * size, size, {1, 0, 0}, {length - i, size, count * size}, false);
+      move_rows(tile + (i * count + j) * size, strands[j] + (begin + i) * size, size, {1, 0, 0},
+                {length - i, size, count * size}, false);
     return;
   }
   each_square<side>(count, [&](int64_t j) {
@@ -87,7 +91,7 @@ void weave_tile(char* tile, char* const* strands, int count, int64_t begin, int6
       if (i * size % kLine == 0)
         for (int r = 0; r < side; ++r) prefetch(from[r], (i + length) * size);
       Square<sizeof(T)>::transpose([&](int r) { return from[r] + i * size; },
-                           [&](int r) { return tile + ((i + r) * count + j) * size; });
+                                   [&](int r) { return tile + ((i + r) * count + j) * size; });
     });
   });
 }
@@ -103,7 +107,7 @@ void unweave_tile(char* const* strands, const char* woven, int64_t pitch, int co
     int64_t i = 0;
     for (char dropped[16]; dense && count > 1 && count < side && i + 2 * side <= length; i += side)
       Square<sizeof(T)>::transpose([&](int r) { return woven + (i + r) * pitch; },
-                           [&](int r) { return r < count ? strands[r] + i * size : dropped; });
+                                   [&](int r) { return r < count ? strands[r] + i * size : dropped; });
     for (int j = 0; j < count; ++j)
       move_rows(strands[j] + i * size, woven + i * pitch + j * size, size, {1, 0, 0}, {length - i, pitch, size}, false);
     return;
@@ -140,36 +144,40 @@ ALWAYS_INLINE void with_word(int size, Visit visit) {
 
 }  // namespace
 
-void weave(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming) {
-  alignas(kLine) char tile[kWeaveTile + kLine * kMaxStrands];
-  const int64_t row = count * size, bytes = streaming && count <= kFewStrands ? kFewStrandsTile : kWeaveTile;
+void weave(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool non_temporal) {
+  const Scratch scratch(kWeaveTile + kLine * kMaxStrands);
+  char* const tile = scratch.data;
+  const int64_t row = count * size, bytes = non_temporal && count <= kFewStrands ? kFewStrandsTile : kWeaveTile;
   const int64_t step = (bytes / count + kLine - 1) / kLine * kLine / size;
-  const bool direct = !streaming && pitch == row && (count <= kFewStrands || (size >= 8 && !wide_words_gain_from_tiles()));
+  const bool direct =
+      !non_temporal && pitch == row && (count <= kFewStrands || (size >= 8 && !tuning.tiles_wide_words));
   for (int64_t begin = 0; begin < length; begin += step) {
     int64_t rows = least(step, length - begin);
     char* target = direct ? woven + begin * pitch : tile;
     with_word(size, [&](auto word) { weave_tile<decltype(word)>(target, strands, count, begin, rows); });
     if (direct) continue;
     if (pitch == row)
-      move_bytes(woven + begin * pitch, tile, rows * row, streaming);
+      move_bytes(woven + begin * pitch, tile, rows * row, non_temporal);
     else
-      move_rows(woven + begin * pitch, tile, row, {1, 0, 0}, {rows, row, pitch}, streaming);
+      move_rows(woven + begin * pitch, tile, row, {1, 0, 0}, {rows, row, pitch}, non_temporal);
   }
 }
 
-void unweave(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool streaming) {
-  alignas(kLine) char tile[kUnweaveTile + kLine * kMaxStrands];
-  const int64_t most = streaming && count <= kFewStrands ? kFewStrandsTile / 4 : 4096;  // for each strand
+void unweave(char* woven, int64_t pitch, char* const* strands, int count, int64_t length, int size, bool non_temporal) {
+  const Scratch scratch(kUnweaveTile + kLine * kMaxStrands);
+  char* const tile = scratch.data;
+  const int64_t most = non_temporal && count <= kFewStrands ? kFewStrandsTile / 4 : 4096;  // for each strand
   const int64_t bytes = least(kUnweaveTile / count / kLine * kLine, most), step = bytes / size;
   int64_t row = bytes + kLine;  // the padding keeps the tile's rows out of each other's cache sets
-  const bool direct = !streaming && count <= kFewStrands;
+  const bool direct = !non_temporal && count <= kFewStrands;
   for (int64_t begin = 0; begin < length; begin += step) {
     int64_t rows = least(step, length - begin);
     char* targets[kMaxStrands];
     for (int j = 0; j < count; ++j) targets[j] = direct && strands[j] ? strands[j] + begin * size : tile + j * row;
-    with_word(size, [&](auto word) { unweave_tile<decltype(word)>(targets, woven + begin * pitch, pitch, count, rows); });
+    with_word(size,
+              [&](auto word) { unweave_tile<decltype(word)>(targets, woven + begin * pitch, pitch, count, rows); });
     for (int j = 0; j < count && !direct; ++j)
-      if (strands[j]) move_bytes(strands[j] + begin * size, targets[j], rows * size, streaming);
+      if (strands[j]) move_bytes(strands[j] + begin * size, targets[j], rows * size, non_temporal);
   }
 }
 

@@ -121,17 +121,15 @@ def test_all_to_all_single_checks_each_split(world):
 
 def test_what_is_lacking_raises(world):
     x = torch.ones(2, dtype=torch.int32)
-    with pytest.raises(ValueError, match="bxor"):
-        dist.all_reduce(x, dist.ReduceOp.BXOR)
-    with pytest.raises(TypeError):
-        dist.all_reduce(torch.eye(2).to_sparse())
+    with pytest.raises(ValueError, match="only with SUM or AVG"):
+        dist.all_reduce(torch.eye(2).to_sparse(), dist.ReduceOp.MAX)
     with pytest.raises(NotImplementedError, match="any source"):
         dist.recv(x)
     with pytest.raises(ValueError, match="one tensor per rank"):
         dist.group.WORLD.allreduce([x, x.clone()])
     with pytest.raises(ValueError, match=f"the root is {world.size}"):
         dist.gather(x, dst=world.size)
-    with pytest.raises(NotImplementedError, match="no device"):
+    with pytest.raises(NotImplementedError, match="coalescing on a device"):
         dist.group.WORLD._start_coalescing(x.device)
     with pytest.raises(ValueError, match="pg_options"):
         dist.new_group(pg_options=object())
@@ -139,5 +137,5 @@ def test_what_is_lacking_raises(world):
 
 
 def test_a_peers_bad_op_is_an_error_here_too(world):
-    with pytest.raises(ValueError if world.rank == 0 else dc.PeerError, match="band"):
+    with pytest.raises(TypeError if world.rank == 0 else dc.PeerError, match="BAND needs integers"):
         dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND if world.rank == 0 else dist.ReduceOp.SUM)

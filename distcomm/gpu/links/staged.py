@@ -1,0 +1,58 @@
+"""GPU memory moved through pinned host memory, in pieces, so that both copies overlap the messages."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from distcomm.gpu.links.link import Link, Message
+from distcomm.host.mpi import GPU_TAG
+from distcomm.tensors.gpu_memory import event_on, has_happened
+from distcomm.tensors.libraries import load_cupy
+
+_PIECE = 2 << 20
+
+
+def _pieces(messages: Sequence[Message]) -> Iterator[Message]:
+    for address, nbytes, peer in messages:
+        for at in range(0, nbytes, _PIECE):
+            yield Message(address + at, min(_PIECE, nbytes - at), peer)
+
+
+class StagedLink(Link):
+    _pinned: Any = None
+
+    def allocate(self) -> None:
+        super().allocate()
+        self._pinned = load_cupy().cuda.PinnedMemory(2 * self.bank_bytes)  # mirrors the first two banks
+
+    def release(self) -> None:
+        self._pinned = None
+        super().release()
+
+    def move(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        cuda, comm, memory = load_cupy().cuda, self.channel.comm, self.channel.memory
+        stream, runtime, mirror = cuda.get_current_stream(), cuda.runtime, self._pinned.ptr - self.memory.ptr
+        last_read = event_on(stream)
+        leaving: deque[tuple[Any, Message]] = deque()
+        for piece in _pieces(sends):
+            runtime.memcpyAsync(
+                piece.address + mirror, piece.address, piece.nbytes, runtime.memcpyDeviceToHost, stream.ptr
+            )
+            leaving.append((event_on(stream), piece))
+        self.channel.until(lambda: has_happened(last_read))  # the last tick's uploads have left the pinned memory
+        arriving = deque(
+            (comm.Irecv(memory(piece.address + mirror, piece.nbytes), piece.peer, GPU_TAG), piece)
+            for piece in _pieces(receives)
+        )
+        sent = []
+
+        def advance() -> bool:
+            while leaving and has_happened(leaving[0][0]):
+                address, nbytes, peer = leaving.popleft()[1]
+                sent.append(comm.Isend(memory(address + mirror, nbytes), peer, GPU_TAG))
+            while arriving and arriving[0][0].Test():
+                address, nbytes, _ = arriving.popleft()[1]
+                runtime.memcpyAsync(address, address + mirror, nbytes, runtime.memcpyHostToDevice, stream.ptr)
+            return self.channel.mpi.Request.Testall(sent) and not leaving and not arriving
+
+        self.channel.until(advance)

@@ -1,0 +1,30 @@
+"""Group.reshard."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from distcomm.plan.resharding import state
+from distcomm.runtime.calls import Calls
+from distcomm.tensors.dtensors import has_dtensors, layouts_of, local_pieces
+from distcomm.tensors.trees import Tree
+
+
+def reshard(
+    calls: Calls, ranks: Sequence[int], x: Tree, source: Tree, target: Tree, dtype: Any, out: Tree, async_op: bool
+) -> Any:
+    """`ranks` are the group's members, by their ranks in the whole job."""
+    pieces = out
+    try:
+        if source is None and has_dtensors(x):
+            source, x = layouts_of(x, ranks), local_pieces(x)
+        if target is None and has_dtensors(out):
+            target, pieces = layouts_of(out, ranks), local_pieces(out)
+        stages = (("reshard", state("source", source), state("target", target), dtype),)
+    except Exception as error:  # A container's own code may raise anything.
+        return calls.refuse("reshard", error, async_op)
+    if pieces is out:
+        return calls.collective(stages, x, out, async_op)
+    # The call writes the pieces, but returns the caller's DTensors.
+    job = partial(calls.perform, calls.recipes.read(stages, x, pieces, later=async_op)._replace(out=out))
+    return calls.member.later(job) if async_op else calls.member.now(job)

@@ -1,0 +1,1 @@
+"""Moves host memory: through shared memory and MPI, as the tuning record says."""

@@ -1,0 +1,1 @@
+"""Point-to-point messages, which advance apart from collectives."""

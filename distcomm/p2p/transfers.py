@@ -1,0 +1,196 @@
+"""Messages under way: a thread waits for its own, takes the steps that need Python, and ends the hopeless ones."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import NamedTuple
+
+import distcomm._native as _native
+from distcomm.errors import CollectiveTimeout, DistcommError, located, raised_by_handler
+from distcomm.runtime.member import Member
+from distcomm.runtime.work import Work, Worker
+from distcomm.tensors.trees import Tree
+from distcomm.trace import Timeline
+
+WATCH_EVERY = 0.01  # seconds
+
+# Resumed whenever the compiled transfer is not busy. Ends with the result.
+Steps = Generator[None, None, Tree]
+
+
+class MessageCall:
+    """Its work ends when its transfers have, with the first one's error or the last one's result."""
+
+    def __init__(self, name: str, work: Work, begun: _native.Transfers, timeline: Timeline | None) -> None:
+        self._begun = begun  # Dropping it would end the compiled transfers.
+        self.name, self._work, self._timeline, self._start = name, work, timeline, time.time_ns()
+        self.transfers: dict[_native.Transfer, Transfer] = {}  # that have not ended
+        self._peers: list[int] = []
+        self._errors: dict[int, BaseException] = {}
+        self._transports: set[str] = set()
+        self._result: Tree = None
+        self._nbytes = 0
+
+    def add(self, sends: bool, peer: int, tag: int, compiled: _native.Transfer, steps: Steps) -> None:
+        self.transfers[compiled] = Transfer(self, len(self._peers), sends, peer, tag, compiled, steps)
+        self._peers.append(peer)
+
+    def end(self, transfer: "Transfer", result: Tree, error: BaseException | None) -> None:
+        self._transports.add("shm" if transfer.compiled.piped else "mpi")
+        if error:
+            self._errors[transfer.number] = error
+        elif transfer.number == len(self._peers) - 1:
+            self._result, self._nbytes = result, transfer.compiled.nbytes
+        del self.transfers[transfer.compiled]
+        if self.transfers:
+            return
+        if self._timeline:
+            end = time.time_ns()
+            details = {
+                "bytes": self._nbytes,
+                "transport": "+".join(sorted(self._transports, reverse=True)),
+                "peers": self._peers,
+                "waited_us": (end - self._start) // 1000,
+            }
+            self._timeline.record(self.name, self._start, end, details)
+        self._work._finish(self._result, self._errors[min(self._errors)] if self._errors else None)
+        del self._work  # an error's traceback keeps this call, and a work must be freed to warn that nobody saw it
+
+
+class Transfer(NamedTuple):
+    call: MessageCall
+    number: int
+    sends: bool
+    peer: int
+    tag: int
+    compiled: _native.Transfer
+    steps: Steps
+
+    @property
+    def line(self) -> tuple[bool, int, int]:
+        return self.sends, self.peer, self.tag
+
+    def step(self) -> None:
+        self.compiled.raise_failure()
+        next(self.steps)
+
+
+_Transfers = dict[_native.Transfer, Transfer]
+
+
+class Driver:
+    def __init__(self, member: Member) -> None:
+        self._member, self._presence, self._post = member, member.presence, member.site.host.post
+        self._background: _Transfers = {}  # the first of each line
+        self._behind: dict[tuple[bool, int, int], deque[Transfer]] = {}
+        self._notes_due = 0.0
+        self._lost: set[int] = set()  # Peers that outlasted the timeout. Queued messages do not each wait for it again.
+        self._worker, self._serving, self._lock = Worker(), False, threading.Lock()
+        member.on_retire.append(self._worker.stop)
+
+    def start_thread(self, call: str) -> None:
+        """Unlike a collective, a message cannot do without one: its peer may be waiting for the next call."""
+        if not self._worker.start():
+            raise DistcommError(
+                f"{call}: async_op needs a background thread, which cannot be started; nothing was done"
+            )
+
+    def read_notes_now_and_then(self) -> None:
+        """A short send never waits, and so would not learn that its peer has left."""
+        if (now := time.monotonic()) > self._notes_due:
+            self._notes_due = now + WATCH_EVERY
+            self._presence.read_notes()
+
+    def now(self, call: MessageCall) -> None:
+        self._drive(dict(call.transfers), lambda: not call.transfers, background=False)
+
+    def later(self, call: MessageCall) -> None:
+        with self._lock:
+            for transfer in list(call.transfers.values()):
+                if transfer.line in self._behind:
+                    self._behind[transfer.line].append(transfer)
+                else:
+                    self._behind[transfer.line], self._background[transfer.compiled] = deque(), transfer
+            self._post.wake()
+            if not self._serving:
+                self._worker.submit(partial(self._drive, self._background, self._rests, background=True))
+                self._serving = True
+
+    def _call_next(self, ended: Transfer) -> None:
+        with self._lock:
+            if behind := self._behind[ended.line]:
+                following = behind.popleft()
+                self._background[following.compiled] = following
+            else:
+                del self._behind[ended.line]
+
+    def _rests(self) -> bool:
+        with self._lock:
+            self._serving = bool(self._background)
+            return not self._serving
+
+    def _drive(self, transfers: _Transfers, finished: Callable[[], bool], background: bool) -> None:
+        watch_at = time.monotonic() + WATCH_EVERY
+        while not finished():
+            watch = None
+            if time.monotonic() > watch_at:  # notes first, so that whatever a leaver sent before its note is seen below
+                self._presence.read_notes()
+                watch = partial(self._watch, set(self._presence.left), set(self._presence.silent))
+                watch_at = time.monotonic() + WATCH_EVERY
+            for compiled in self._post.wait(list(transfers), 0 if watch else WATCH_EVERY, background):
+                if compiled.busy:  # it has stalled, or is stranded
+                    watch_at = 0
+                else:
+                    self._attend(transfers, compiled, Transfer.step)
+            if watch:
+                watched = list(transfers)
+                for compiled in watched:
+                    self._attend(transfers, compiled, watch)
+                if any(compiled not in transfers for compiled in watched):
+                    watch_at = 0  # Those queued behind one that was hopeless probably are too.
+
+    def _attend(self, transfers: _Transfers, compiled: _native.Transfer, act: Callable[[Transfer], None]) -> None:
+        """Ends the transfer if `act` raises."""
+        transfer, result, failure = transfers[compiled], None, None
+        try:
+            return act(transfer)
+        except StopIteration as end:
+            result = end.value
+        except Exception as error:
+            if raised_by_handler(error):
+                raise
+            failure = self._explain(transfer, error)
+        self._post.end(compiled)
+        self._member.messages_ended()
+        del transfers[compiled]
+        if transfers is self._background:
+            self._call_next(transfer)
+        transfer.call.end(transfer, result, failure)
+
+    def _watch(self, left: set[int], silent: set[int], transfer: Transfer) -> None:
+        member, peer, compiled = self._member, transfer.peer, transfer.compiled
+        gone, waited = peer in (left if transfer.sends else silent), self._post.waited(compiled)
+        if self._post.stranded(compiled):
+            stopped = DistcommError("an earlier message with that rank and tag stopped half-way")
+            raise self._presence.departure(peer) if peer in left else stopped
+        if waited is None:
+            return
+        awaits_envelope = not transfer.sends and not compiled.under_way
+        in_vain = transfer.sends and peer in silent and compiled.unmoved
+        # A message under way may still be completing when its peer's last note arrives.
+        if gone and (awaits_envelope or in_vain or waited > 1):
+            raise self._presence.departure(peer)
+        if member.closing and awaits_envelope:
+            raise DistcommError("the group was closed before the message came")
+        if waited > (timeout := self._presence.timeout) or peer in self._lost:
+            self._lost.add(peer)
+            raise CollectiveTimeout(f"rank {peer} did not arrive within the timeout of {timeout:g} s", [peer])
+
+    def _explain(self, transfer: Transfer, error: Exception) -> BaseException:
+        if isinstance(error, CollectiveTimeout | _native.MpiFailure):
+            return self._member.fail(transfer.call.name, error)
+        if isinstance(error, DistcommError):
+            return type(error)(f"{transfer.call.name}: {error}")
+        return located(error, f"{transfer.call.name} on rank {self._member.rank}")

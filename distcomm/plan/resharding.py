@@ -1,0 +1,130 @@
+"""Finds each tensor's two layouts among what the ranks have said, and lowers a whole tree to boxes.
+
+A rank's layouts travel in its description, since one that has no part in a DTensor cannot know that one's layout.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distcomm.plan.adjoints import Exchange
+from distcomm.plan.boxes import Pieces, lower, whole_shape
+from distcomm.plan.reports import disagreement
+from distcomm.plan.steps import Boxes
+from distcomm.tensors.keys import key_text
+from distcomm.tensors.layout import COPY, Layout, layout_text, read_layout
+from distcomm.tensors.trees import MAX_DEPTH, Tree, children
+from distcomm.tensors.view import Path, Shape, format_path
+
+_SIDES = ("source", "target")
+
+Stated = tuple[tuple[tuple[str, ...], str], ...]  # the keys that lead to each layout of a tree, and its text
+
+
+class Survey(NamedTuple):
+    """What the planner has learnt from the descriptions. Ranks that have said the same share an index."""
+
+    index_of: list[int]  # by rank
+    layouts: list[str]  # by index
+    outputs: list[list[tuple[Path, Shape]]]  # by index
+    inputs: list[tuple[Path, list[Shape | None]]]  # by tensor, and then by index
+
+
+def state(name: str, layouts: Tree) -> Stated:
+    """A layout, or a tree of them, as plain values."""
+
+    def walk(node: Tree, path: Path) -> Iterator[tuple[tuple[str, ...], str]]:
+        if isinstance(node, Layout):
+            yield keys_of(path), layout_text(node)
+        elif (below := children(node)) is not None and len(path) <= MAX_DEPTH:
+            for key, child in below.items():
+                yield from walk(child, (*path, key))
+        elif node is not None:
+            raise TypeError(f"{format_path(path)} must be a Layout, or a tree of them, not a {type(node).__name__}")
+
+    return (((), layout_text(layouts)),) if isinstance(layouts, Layout) else tuple(walk(layouts, (name,)))
+
+
+def describe(source: Stated, target: Stated) -> str:
+    """Each layout is written once, however many tensors have it."""
+    texts = sorted({text for _, text in source + target})
+    numbers = {text: number for number, text in enumerate(texts)}
+    return json.dumps([texts, *(sorted((keys, numbers[text]) for keys, text in side) for side in (source, target))])
+
+
+def keys_of(path: Path) -> tuple[str, ...]:
+    return tuple(map(key_text, path[1:]))
+
+
+@lru_cache(maxsize=16)
+def _read(described: str) -> list[dict[tuple[str, ...], Layout]]:
+    texts, *sides = json.loads(described)
+    return [{tuple(keys): read_layout(texts[number]) for keys, number in side} for side in sides]
+
+
+def _find(layouts: dict[tuple[str, ...], Layout], keys: tuple[str, ...]) -> Layout | None:
+    return next(filter(None, (layouts.get(keys[:depth]) for depth in range(len(keys) + 1))), None)
+
+
+def _layout(side: int, path: Path, speakers: dict[str, int]) -> Layout:
+    """`speakers` gives the first rank for each description of layouts."""
+    keys, found = keys_of(path), dict[Layout, int]()
+    for described, rank in speakers.items():
+        if layout := _find(_read(described)[side], keys):
+            found.setdefault(layout, rank)
+    if not found:
+        raise ValueError(f"{format_path(path)} has no {_SIDES[side]}: give it a Layout, or pass DTensors")
+    (first, first_rank), *others = found.items()
+    for other, rank in others:
+        raise disagreement(f"the {_SIDES[side]} of {format_path(path)}", first_rank, first, rank, other)
+    return first
+
+
+def lower_tree(survey: Survey, rank: int, host_of: Sequence[int]) -> list[Boxes]:
+    speakers: dict[str, int] = {}
+    for speaker, index in enumerate(survey.index_of):
+        speakers.setdefault(survey.layouts[index], speaker)
+    outputs = [{keys_of(path): shape for path, shape in each} for each in survey.outputs]
+
+    def pieces(layout: Layout, shapes: Sequence[Shape | None]) -> Pieces:
+        by_rank = enumerate(map(shapes.__getitem__, survey.index_of))
+        return Pieces(layout, {holder: shape for holder, shape in by_rank if shape is not None})
+
+    known: dict[Any, Boxes] = {}  # Most of a model's tensors are like another.
+    lowered = []
+    for path, shapes in survey.inputs:
+        source, target = (_layout(side, path, speakers) for side in range(2))
+        outs = [each.get(keys_of(path)) for each in outputs]
+        if (key := (source, target, *shapes, *outs)) not in known:
+            known[key] = lower(
+                format_path(("", *path[1:])), pieces(source, shapes), pieces(target, outs), rank, host_of
+            )
+        lowered.append(known[key])
+    return lowered
+
+
+def holds_once(source: Stated, target: Stated, keys: tuple[str, ...], size: int) -> bool:
+    """Whether those layouts of a tensor that this rank knows give each element one place."""
+    for layout in filter(None, (_find(side, keys) for side in _read(describe(source, target)))):
+        grid = (size,) if layout.ranks is None else np.shape(layout.ranks)
+        copied = (ranks > 1 for axis, ranks in zip(layout.axes or (COPY,), grid, strict=True) if axis == COPY)
+        if any(layout.halo) or any(copied):
+            return False
+    return True
+
+
+def reverse(call: Exchange, source: Stated, target: Stated) -> tuple[Stated, Stated]:
+    """The layouts that take a list of the call's results back to where they came from."""
+    sides = _read(describe(source, target))
+    sources, targets = [], []
+    for keys, passed in zip(call.keys, call.passed, strict=True):
+        before, after = (_find(side, keys) for side in sides)
+        if before and after and None in after.axes and None not in before.axes and before.shape is None:
+            pieces = Pieces(before, {rank: each.shape for rank, each in enumerate(passed) if each})
+            after = Layout(*after.axes, ranks=after.ranks, shape=whole_shape(pieces, call.size))
+        sources.append(after)
+        targets.append(before)
+    return state("source", sources), state("target", targets)

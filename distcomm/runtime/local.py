@@ -1,0 +1,53 @@
+"""Runs stages that involve no other rank. They take the route of a collective, less the agreement."""
+
+from typing import Any
+
+import distcomm._native as _native
+from distcomm.errors import located
+from distcomm.plan.recipes import Stages, call_name
+from distcomm.runtime.binding import Binding, Workspace
+from distcomm.runtime.call import Call, RecipeBook
+from distcomm.runtime.kernel_gradients import differentiate_kernel
+from distcomm.tensors.trees import Tree
+
+recipes = RecipeBook(rank=0, size=1)
+attempt = _native.FirstAttempt(recipes.planner, None)
+_try, _Tensors = attempt.call, _native.Tensors
+
+
+def run_local(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None) -> Any:
+    found = _try(stages, x, out)
+    if type(found) is not _Tensors:
+        return found
+    call = recipes.call(stages, found, out, workspace)
+    if out is not None or not call.requires_grad:
+        return perform(call)
+    for stage in stages:
+        x = differentiate_kernel(stage, x, run_local)
+    return x
+
+
+def perform(call: Call) -> Tree:
+    binding = bind(call)
+    run(call, binding)
+    return binding.finish(call.out)
+
+
+def bind(call: Call) -> Binding:
+    try:
+        if isinstance(call.recipe, Exception):
+            raise call.recipe
+        plan = recipes.planner.expected(call.tensors, call.recipe)
+        assert plan
+        return Binding(plan, call.tensors, call.workspace, call.handoff, call.recipe.written.leafwise)
+    except (ValueError, TypeError, MemoryError) as error:
+        raise located(error, call_name(call.stages)) from None
+
+
+def run(call: Call, binding: Binding) -> None:
+    binding.run(None, call.handoff)
+    if binding.compared_ties:
+        try:
+            binding.compare_ties(call.handoff)
+        except ValueError as error:
+            raise located(error, call_name(call.stages)) from None

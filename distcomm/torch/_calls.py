@@ -1,0 +1,60 @@
+"""Makes one of a group's calls on PyTorch's behalf."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from distcomm.tensors.trees import leaves, map_leaves
+from distcomm.torch._work import Work
+
+Options = Any  # AllreduceOptions, BroadcastOptions and so on; `None` where PyTorch's defaults are meant
+
+_NOT_PROFILED = nullcontext()
+
+
+def call(
+    collective: Callable[..., Any],
+    x: Any,
+    *,
+    out: Any,
+    opts: Options,
+    results: list[Tensor] | None = None,
+    finish: Callable[[Any], None] | None = None,
+    **arguments: Any,
+) -> Work:
+    """`results` are the tensors that PyTorch gets, if not those of `out`. `finish` is given the call's own result."""
+    inputs, results = leaves(x), results or leaves(out)
+    given = inputs + results
+    if given and all(tensor.is_meta or isinstance(tensor, FakeTensor) for tensor in given):
+        return Work(None, results)  # They have no data, and PyTorch's own backends then do nothing too.
+    with in_profile(collective.__name__, inputs):
+        if opts is None or opts.asyncOp:
+            return Work(collective(plain(x), out=plain(out), async_op=True, **arguments), results, finish)
+        result = collective(plain(x), out=plain(out), **arguments)
+        if finish:
+            finish(result)
+        return Work(None, results)
+
+
+def in_profile(name: str, tensors: list[Tensor]) -> AbstractContextManager[Any]:
+    """Shows a call in PyTorch's profiler, named as other backends' are."""
+    if not torch._C._autograd._profiler_enabled():
+        return _NOT_PROFILED
+    shown: AbstractContextManager[Any] = torch._C._profiler._RecordFunctionFast(f"distcomm:{name}", tensors)
+    return shown
+
+
+def plain(tree: Any) -> Any:
+    """The same memory, hidden from autograd.
+
+    PyTorch's own backends accept tensors that require grad and leave version counters alone. Scripts rely on
+    both, hence `data`, not `detach`. A functional collective's lazy result has no memory until it is waited for.
+    """
+    return map_leaves(
+        lambda tensor: (tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor).data, tree
+    )

@@ -1,1 +1,0 @@
-"""Lend and move slots of bytes. They know nothing of tensors."""

@@ -1,0 +1,106 @@
+"""A process's exit code is kept, and one that reports a failure ends the job, under plain mpiexec too."""
+
+import pytest
+from support.commands import write
+from support.jobs import Job
+
+LIMIT = 10  # Seconds from the exit to the end of the job.
+
+ONE_RANK_EXITS = """
+import os, signal, sys, time
+{first}
+import distcomm as dc
+
+world = dc.init()
+from mpi4py import MPI
+
+world.barrier()
+if world.rank == 1:
+    print("leaving")
+    {leaves}
+else:
+    {waits}
+    print("the peer finished")
+"""
+
+SLOWLY = "world.close(); time.sleep(0.7); sys.exit(6)"  # The other rank's PeerError comes first.
+
+CHILDREN = """
+import os, sys
+from mpi4py import MPI
+import distcomm as dc
+
+class Stop(SystemExit):
+    pass
+
+world = dc.init()
+for leave in sys.argv[1:]:
+    if not (child := os.fork()):
+        exec(leave)
+        break
+    print("code", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    assert world.all_reduce(1) == 1
+"""
+
+
+def one_rank_exits(folder, leaves, waits, first="", **options):
+    script = write(folder / "script.py", ONE_RANK_EXITS.format(leaves=leaves, waits=waits, first=first))
+    with Job(script, folder=folder, **options) as job:
+        job.wait_for("leaving")
+        return job.finish(LIMIT), job.output
+
+
+@pytest.mark.parametrize(
+    ("leaves", "waits", "options", "code"),
+    [
+        ("sys.exit(3)", "world.barrier()", {}, 3),
+        ("with world: sys.exit(4)", "world.recv(1)", {"launcher": "distcomm"}, 4),
+        ("raise SystemExit(5)", "MPI.COMM_WORLD.Barrier()", {"first": "from mpi4py import MPI"}, 5),
+        ("exit('no data')", "world.close(); time.sleep(600)", {"ranks": 3}, 1),
+        (SLOWLY, "world.barrier()", {}, 6),
+        (SLOWLY, "world.barrier()", {"launcher": "distcomm"}, 6),
+        ("try: sys.exit(7)\n    finally: MPI.Finalize()", "time.sleep(600)", {}, 7),
+        ("sys.excepthook = print; 1 / 0", "time.sleep(600)", {}, 1),
+    ],
+    ids=str,
+)
+def test_a_failing_rank_ends_the_job_with_its_code(leaves, waits, options, code, tmp_path):
+    found, output = one_rank_exits(tmp_path, leaves, waits, **options)
+    assert found == code, output
+
+
+@pytest.mark.parametrize(
+    ("leaves", "seconds", "code"),
+    [
+        ("sys.exit(3)", 1, 3),
+        ("sys.exit(128 + signal.SIGTERM)", 4.5, 143),
+        ("try: sys.exit(3)\n    except: pass", 4.5, 0),
+    ],
+    ids=["a report", "a checkpoint", "an exit that is caught"],
+)
+def test_the_others_may_finish(leaves, seconds, code, tmp_path):
+    found, output = one_rank_exits(tmp_path, leaves, f"time.sleep({seconds})")
+    assert found == code and "the peer finished" in output, output
+
+
+def test_a_rank_may_wait_for_anothers_exit_handler(tmp_path):
+    first = "import atexit; atexit.register(lambda: world.rank and MPI.COMM_WORLD.send('bye', 0))"
+    code, output = one_rank_exits(tmp_path, "world.close()", "world.close(); print(MPI.COMM_WORLD.recv())", first)
+    # The launcher keeps the order of one rank's lines, but not the order between ranks.
+    assert (code, sorted(output.splitlines())) == (0, ["bye", "leaving", "the peer finished"])
+
+
+def test_a_forked_child_keeps_its_exit_code(tmp_path):
+    ways = {
+        "raise SystemExit(7)": 7,
+        "raise Stop(6)": 6,
+        "exit(5)": 5,
+        "sys.exit(256 + 4)": 4,
+        "sys.exit('text')": 1,
+        "sys.exit()": 0,
+        "pass": 0,
+        "try: sys.exit(3)\nexcept SystemExit as request: assert request.code == 3": 0,
+    }
+    with Job(write(tmp_path / "script.py", CHILDREN), *ways, folder=tmp_path, launcher="python") as job:
+        assert job.finish() == 0, job.output
+    assert [int(line[5:]) for line in job.output.splitlines() if line.startswith("code ")] == list(ways.values())

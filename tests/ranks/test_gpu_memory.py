@@ -1,0 +1,119 @@
+"""No allocator reuses GPU memory while a stream still has work queued on it.
+
+Each test makes its calls once before it keeps the stream busy, since compiling and allocating would wait for the GPU.
+"""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+from support.foreign import Foreign
+from support.kinds import KINDS, address, assert_same
+from support.streams import keep_busy, made_current, user_stream
+
+import distcomm as dc
+
+pytestmark = [pytest.mark.mpi, pytest.mark.gpu]
+
+STEPS, LENGTH = 5, 1000
+
+
+def numbered(kind, count=STEPS):
+    return kind.make([np.full(LENGTH, step, "float32") for step in range(count)])
+
+
+@pytest.mark.parametrize("call", ["recv", "async recv", "collective", "pipeline"])
+def test_results_that_are_dropped_while_kernels_read_them(world, gpu_kind, call):
+    """All calls start on an idle stream; only then is another kept busy with reading their results."""
+    xs, seen = numbered(gpu_kind), gpu_kind.poisoned(np.zeros(STEPS, "float32"))
+    tile = dc.Pipeline().tile(1)
+
+    def result_for(x):
+        if call == "collective":
+            return world.all_reduce(x, "max", async_op=True)
+        if call == "pipeline":
+            return tile(x, async_op=True)
+        world.send(x, world.rank, async_op=True)
+        return world.recv(world.rank, async_op=True) if call == "async recv" else None
+
+    with user_stream(gpu_kind) as caller, user_stream(gpu_kind) as reader:
+        for milliseconds in (0, 40):
+            for step, x in enumerate(xs):
+                with made_current(gpu_kind, caller):
+                    work = result_for(x)
+                result = work.wait() if work else world.recv(world.rank)
+                keep_busy(reader, milliseconds)
+                seen[step : step + 1] = result[:1]
+                del work, result
+        assert_same(seen, np.arange(STEPS, dtype="float32"))
+
+
+def test_a_dropped_result_is_given_back(world):
+    import cupy
+
+    x, pool = cupy.ones(1 << 20), cupy.get_default_memory_pool()
+    world.all_reduce(x, async_op=True).wait()
+    gc.collect()
+    before = pool.used_bytes()
+    for _ in range(10):
+        world.all_reduce(x, async_op=True).wait()
+    assert pool.used_bytes() < before + 2 * x.nbytes
+
+
+def test_each_librarys_results_belong_to_its_own_stream(world):
+    """In a call with tensors of both."""
+    pytest.importorskip("torch", reason="PyTorch is not installed")
+    cupy_kind, torch_kind = KINDS["cupy"](), KINDS["torch-cuda"]()
+    x = np.ones(LENGTH, "float32")
+    ours, theirs = cupy_kind.make(x), torch_kind.make(x)
+    with user_stream(cupy_kind), user_stream(torch_kind):
+        for kind, at in ((cupy_kind, 0), (torch_kind, 1)):
+            where = address(dc.tile([ours, theirs], 1)[at])
+            assert address(dc.tile([ours, theirs][at], 1)) == where, kind.name
+
+
+def test_another_librarys_input_that_is_dropped_at_once(world):
+    """Its allocator would reuse the memory on its own stream, while the kernel is queued on CuPy's."""
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    with user_stream(KINDS["cupy"]()) as stream:
+        for milliseconds in (0, 50):
+            keep_busy(stream, milliseconds)
+            result = dc.tile(Foreign(torch.ones(LENGTH, device="cuda")), 1)
+            overwriting = [torch.zeros(LENGTH, device="cuda") for _ in range(4)]
+        assert_same([result, overwriting[0]], [np.ones(LENGTH, "float32"), np.zeros(LENGTH, "float32")])
+
+
+def test_a_bound_step_that_is_dropped_after_a_run_on_another_stream(world, gpu_kind):
+    out, zero = gpu_kind.make([np.full(STEPS * LENGTH, -1, "float32"), np.zeros(LENGTH, "float32")])
+    with user_stream(gpu_kind) as first, user_stream(gpu_kind) as second:
+        for milliseconds in (0, 50):
+            with made_current(gpu_kind, first):
+                step = dc.Pipeline().concat().bind(numbered(gpu_kind), out=out)
+            first.synchronize()
+            keep_busy(second, milliseconds)
+            step()
+            del step
+            with made_current(gpu_kind, first):
+                overwriting = [zero * 0 for _ in range(4 * STEPS)]
+        assert_same(
+            [out, overwriting[0]], [np.arange(STEPS, dtype="float32").repeat(LENGTH), np.zeros(LENGTH, "float32")]
+        )
+
+
+def test_background_threads_never_switch_back_to_another_gpu(world, gpu_kind, monkeypatch):
+    """That is what leaving CuPy's `with Device` does, and on a new thread it makes a context on GPU 0."""
+    import cupy
+
+    entered_by = []
+
+    class Watched(cupy.cuda.Device):
+        def __enter__(self):
+            entered_by.append(threading.current_thread())
+            return super().__enter__()
+
+    x = numbered(gpu_kind, 1)
+    monkeypatch.setattr(cupy.cuda, "Device", Watched)
+    world.all_reduce(x, async_op=True).wait()
+    world.sendrecv(x, world.rank, world.rank, async_op=True).wait()
+    assert set(entered_by) == {threading.current_thread()}

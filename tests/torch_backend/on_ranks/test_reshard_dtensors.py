@@ -1,0 +1,47 @@
+"""Group.reshard on DTensors, whose own meshes and placements are the layouts."""
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing import assert_close
+
+import distcomm as dc
+
+
+def spread(whole, mesh, *placements):
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_between_meshes(world, device, data, async_op):
+    """DTensor cuts 4 rows for 3 ranks as 2, 2 and 0."""
+    wholes = {"w": data(0, 4, 7), "b": data(1, 5)}
+    everyone, some = DeviceMesh(device, range(world.size)), DeviceMesh(device, range(1, world.size))
+    x = {name: spread(whole, everyone, Shard(0)) for name, whole in wholes.items()}
+    wanted = {
+        "w": spread(wholes["w"].bfloat16(), some, Shard(1)),
+        "b": spread(wholes["b"].bfloat16(), some, Replicate()),
+    }
+    for lacks_out in (False, True):
+        out = None if lacks_out and world.rank == 0 else {name: torch.zeros_like(each) for name, each in wanted.items()}
+        result = world.reshard(x, dtype=torch.bfloat16, out=out, async_op=async_op)
+        result = result.wait() if async_op else result
+        assert result is out or result == {"w": None, "b": None}
+        for name in out or ():
+            assert_close(out[name].to_local(), wanted[name].to_local())
+    assert_close(world.reshard(x, target=dc.Layout()), wholes)
+
+
+def test_what_fsdp2_makes_of_tensor_parallel_weights(world, device, data):
+    whole = data(0, 4 * world.size, 3)
+    for grid in ([[rank] for rank in range(world.size)], [list(range(world.size))]):
+        x = spread(whole, DeviceMesh(device, grid), _StridedShard(0, split_factor=len(grid[0])), Shard(0))
+        assert_close(world.reshard(x, target=dc.Layout()), whole)
+
+
+def test_partial_sums_are_refused(world, device, data):
+    x = DTensor.from_local(data(0, 2), DeviceMesh(device, range(world.size)), [Partial()])
+    with pytest.raises(ValueError, match="Partial"):
+        world.reshard(x, target=dc.Layout())
