@@ -1,7 +1,7 @@
 """Cases of one fused collective on a list of tensors, cut by numel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
@@ -114,25 +114,35 @@ def _concatenated(job: Job, collective: str, inputs: list[Array], outputs: list[
     return Contender("mpi4py concatenated", peers.concatenated(*work))
 
 
+def _on_torch_tensors(exchange: Exchange) -> Iterator[Contender]:
+    """gloo and DeepSpeed, where they can do the work."""
+    job, inputs, outputs = exchange.job, exchange.inputs, exchange.outputs
+    reset = exchange.restart_in_place if exchange.collective == "all_reduce" else None
+    if coalesced := peers.gloo_coalesced(job, exchange.collective, inputs, outputs):
+        yield Contender("gloo coalesced", coalesced, reset=reset)
+        if reset and len(inputs) > 1:
+            yield Contender("gloo per tensor", peers.torch_all_reduces(job, job.gloo, outputs), reset=reset)
+    if reset and job.deepspeed and inputs[0].dtype.name in job.deepspeed.dtypes:
+        yield Contender("DeepSpeed per tensor", job.deepspeed.per_tensor(outputs), reset=reset)
+        if len(inputs) > 1:
+            yield Contender("DeepSpeed concatenated", job.deepspeed.concatenated(inputs, outputs))
+
+
 def ordinary(
     job: Job,
     collective: str,
     shapes: Sequence[Shape],
     dtype: DTypeLike = "float32",
     bound: bool = False,
-    gloo: bool = True,
+    torch_peers: bool = True,
 ) -> Case:
     exchange = Exchange(job, collective, shapes, dtype)
     work = job, collective, exchange.inputs, exchange.outputs
     contenders = [Contender("distcomm", _call(job.world, *work[1:], bound)), _per_tensor(*work)]
     if len(shapes) > 1:
         contenders.append(_concatenated(*work))
-    if gloo and not job.cuda and (coalesced := peers.gloo_coalesced(*work)):
-        reset = exchange.restart_in_place if collective == "all_reduce" else None
-        contenders.append(Contender("gloo coalesced", coalesced, reset=reset))
-        if reset and len(shapes) > 1:
-            separate = peers.torch_all_reduces(job, job.gloo, exchange.outputs)
-            contenders.append(Contender("gloo per tensor", separate, reset=reset))
+    if torch_peers and not job.cuda:
+        contenders += _on_torch_tensors(exchange)
     return exchange.case(*contenders)
 
 

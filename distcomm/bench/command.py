@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_host_arguments(parser)
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the tensors live (default: cpu)")
     add("--quick", action="store_true", help="fewer samples and, without SUITE or -k, only the headline cases")
-    add("--no-torch", action="store_true", help="leave out PyTorch and gloo")
+    add("--no-torch", action="store_true", help="leave out PyTorch, gloo and DeepSpeed")
     add("--list", action="store_true", help="print the chosen cases' names and run nothing")
     add("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help="write every time to FILE, or print it")
     add("--plot", metavar="FILE", help="draw the sweep and the speed-ups into a .png, .svg or .pdf file")

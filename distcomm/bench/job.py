@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import distcomm as dc
+from distcomm.bench import deepspeed_peer
 from distcomm.bench.case import Array, Skip
 from distcomm.bench.devices import Cpu, Cuda
 from distcomm.bench.meters import proc_bytes
@@ -35,7 +36,7 @@ class Job:
         self._with_torch = with_torch and self.comm.allreduce(bool(importlib.util.find_spec("torch")), self.mpi.LAND)
         if not self._with_torch:
             reason = "it is not installed" if with_torch else "--no-torch was given"
-            self.notes.append(f"PyTorch and gloo are left out: {reason}.")
+            self.notes.append(f"PyTorch, gloo and DeepSpeed are left out: {reason}.")
 
     @cached_property
     def device(self) -> Cpu:
@@ -75,6 +76,21 @@ class Job:
         except RuntimeError as error:
             self.notes.append(f"gloo is left out: it could not be set up ({error}).")
             return None
+
+    @cached_property
+    def deepspeed(self) -> deepspeed_peer.DeepSpeed | None:
+        if not self.torch or self.hosts > 1:
+            return None
+        try:
+            peer = deepspeed_peer.connect(self.world, self.torch, self.as_torch)
+        except deepspeed_peer.Unavailable as error:
+            self.notes.append(f"DeepSpeed is left out: it could not be loaded ({error}).")
+            return None
+        if missing := [name for name in deepspeed_peer.NEEDED_LEVELS if name not in peer.dtypes]:
+            self.notes.append(
+                f"DeepSpeed is left out for {' and '.join(missing)}: it cannot sum them on this processor."
+            )
+        return peer
 
     def process_groups(self) -> dict[str, Any]:
         return {"distcomm": self.dist.group.WORLD, **({"gloo": self.gloo} if self.gloo else {})}

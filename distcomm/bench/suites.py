@@ -165,7 +165,7 @@ def _others() -> Iterator[Entry]:
 def _scaling() -> Iterator[Entry]:
     for count in (1000, 10000, 100000):
         shapes = vectors(count, 64)  # short, so that the cost per tensor shows and not the cost per byte
-        yield from _each_collective(f"{count} tensors", collectives.ordinary, shapes, gloo=False)
+        yield from _each_collective(f"{count} tensors", collectives.ordinary, shapes, torch_peers=False)
         for build in (kernels.concat_by_numel, kernels.split_by_numel):
             yield _entry(f"{count} tensors {build.__name__}", build, shapes, local=True)
 

@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_table_json_and_plot(tmp_path):
     options = "--quick", "--no-torch", "--json", "all times.json", "--plot", "plot.png"
     done = distcomm("bench", "-k", chosen, *options, folder=tmp_path)
     assert done.returncode == 0, done.stderr
-    for text in ("one_4k bound all_reduce", "bus GB/s", "speed-up", "needs several hosts", "PyTorch and gloo are left"):
+    for text in ("one_4k bound all_reduce", "bus GB/s", "speed-up", "needs several hosts", "DeepSpeed are left out"):
         assert text in done.stdout
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -87,6 +88,24 @@ def test_every_peer_gives_the_right_result():
     names = [contender["name"] for contender in cases["models/many_small all_gather"]["contenders"]]
     assert names == ["distcomm", "mpi4py per tensor", "mpi4py concatenated", *["gloo coalesced"] * with_torch]
     assert all(contender["samples"] for case in cases.values() for contender in case["contenders"])
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+def test_deepspeed_competes_where_it_can_sum_and_leaves_no_file():
+    before = set(Path("/dev/shm").glob("deepspeed*"))
+    cases = cases_of(distcomm("bench", "--quick", "-k", "models/many_small all_r|dtype int32 all_r", "--json"))
+    floats, integers = ([contender["name"] for contender in case["contenders"]] for case in cases.values())
+    assert floats[-2:] == ["DeepSpeed per tensor", "DeepSpeed concatenated"]
+    assert integers == ["distcomm", "mpi4py per tensor", "gloo coalesced"]
+    assert set(Path("/dev/shm").glob("deepspeed*")) == before
+
+
+def test_a_deepspeed_that_cannot_load_is_left_out_with_the_reason(tmp_path):
+    pytest.importorskip("torch", reason="PyTorch is not installed")
+    (tmp_path / "deepspeed.py").write_text("print('loading'); raise RuntimeError('no compiler')")
+    done = distcomm("bench", "--quick", "-k", "models/one_4k all_reduce", "--json", folder=tmp_path)
+    assert len(cases_of(done)) == 1
+    assert "RuntimeError: no compiler" in json.loads(done.stdout)["notes"][0]
 
 
 def test_a_wrong_result_on_one_rank_fails_the_run_and_loses_no_other_row(tmp_path):

@@ -11,6 +11,7 @@ import os, signal, sys, time
 {first}
 import distcomm as dc
 
+sys.stdout.reconfigure(line_buffering=True, write_through=False)  # One write for a line keeps it whole.
 world = dc.init()
 from mpi4py import MPI
 
