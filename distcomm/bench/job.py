@@ -35,7 +35,7 @@ class Job:
         self.cleanup = ExitStack()  # unwound after each case
         self._with_torch = with_torch and self.comm.allreduce(bool(importlib.util.find_spec("torch")), self.mpi.LAND)
         if not self._with_torch:
-            reason = "it is not installed" if with_torch else "--no-torch was given"
+            reason = "PyTorch is not installed" if with_torch else "--no-torch was given"
             self.notes.append(f"PyTorch, gloo and DeepSpeed are left out: {reason}.")
 
     @cached_property
