@@ -1,4 +1,4 @@
-"""Seeded random collectives with random delays and injected faults. Every result is checked, and memory must level off.
+"""Seeded random collectives with delays, mismatches and interrupts. Every result is checked, and memory must level off.
 
 distcomm run -n 3 tests/soak.py --calls 100000 --seed 0
 """
@@ -10,9 +10,11 @@ import time
 
 import numpy as np
 from support.data import DTYPES, DTYPES_OF_OP, FLOATS, OPS, values
+from support.interrupts import interrupted_calls
 from support.kinds import MIXED, Kind, assert_same, assert_untouched
 from support.memory import MIB, resident
 from support.ranks import model_of
+from support.resharding import piece, uneven
 from support.strategies import resized
 
 import distcomm as dc
@@ -41,10 +43,10 @@ def draw_call(shared, size, seed):
     specs = [
         ((shared.randrange(rows), shared.randrange(9)), shared.choice(dtypes)) for _ in range(shared.randint(1, 3))
     ]
-    uneven = name in ("all_gather", "gather", "all_to_all", "all_gather_list", "all_to_all_list")
+    differ = name in ("all_gather", "gather", "all_to_all", "all_gather_list", "all_to_all_list")
 
     def tree(*key):
-        shapes = [resized(s, axis or 0, shared.randrange(s[axis or 0] + 2)) if uneven else s for s, _ in specs]
+        shapes = [resized(s, axis or 0, shared.randrange(s[axis or 0] + 2)) if differ else s for s, _ in specs]
         return [values(shapes[i], dtype, (seed, i, *key)) for i, (_, dtype) in enumerate(specs)]
 
     if name in ("reduce_scatter_list", "all_to_all_list"):
@@ -96,10 +98,42 @@ def issue_collective(group, shared, own, kind, number):
     return lambda: assert_same(result.wait() if async_op else result, expected, f"call {number}, {name}({options})")
 
 
+def draw_layout(shared, size):
+    ranks = shared.sample(range(size), shared.randint(1, size))
+    if shared.random() < 0.2:
+        return dc.Layout(ranks=ranks)
+    if len(ranks) % 2 == 0 and shared.random() < 0.5:
+        return dc.Layout(shared.randrange(2), shared.choice([1, "copy"]), ranks=np.reshape(ranks, (2, -1)))
+    return dc.Layout(shared.randrange(2), ranks=ranks, halo=shared.choice([0, 0, 2]), periodic=shared.random() < 0.5)
+
+
+def issue_reshard(group, shared, own, kind, number):
+    rows = shared.choices([12, 300, 20_000], [94, 5, 1])[0]
+    whole = values((shared.randrange(rows), shared.randrange(9)), shared.choice(DTYPES), number)
+    source, target = draw_layout(shared, group.size), draw_layout(shared, group.size)
+    x = piece(whole, source, group.rank, group.size, cut=uneven(number), halos=False)
+    expected, async_op = piece(whole, target, group.rank, group.size), own.random() < 0.2
+    result = group.reshard(kind.make(x, own.choice(["dense", MIXED])), source, target, async_op=async_op)
+    return lambda: assert_same(result.wait() if async_op else result, expected, f"call {number}, {source} to {target}")
+
+
+def interrupt_a_collective(world, shared, own, number):
+    """It may lose the group, so it takes one of its own. Returns that group's fate."""
+    name, options, xs = draw_call(shared, world.size, number)
+    expected = getattr(model_of(world), name)(xs, **options)
+    with world.split(0) as group:
+        call, here = getattr(group, name), shared.randrange(world.size) == world.rank
+        results, fate = interrupted_calls(lambda _: call(xs[world.rank], **options), own, here)
+    for result in results:
+        assert_same(result, expected, f"interrupted call {number}, {name}({options})")
+    return fate
+
+
 def soak(world, calls, seed):
     shared, own, kind = random.Random(seed), random.Random(f"{seed}/{world.rank}"), Kind(seed + world.rank)
     model_of(world)  # Its first use is collective over the world.
     subgroup, checks, middle = world.split(0), collections.deque(), None
+    fates = collections.Counter()
     for number in range(calls):
         if number % 500 == 499:
             while checks:
@@ -115,6 +149,10 @@ def soak(world, calls, seed):
             checks.append(issue_fault(group, draws, kind))
         elif choice < 0.08:
             checks.append(issue_message(group, draws, number))
+        elif choice < 0.16:
+            checks.append(issue_reshard(group, draws, own, kind, number))
+        elif choice < 0.17:
+            fates[interrupt_a_collective(world, random.Random(f"{seed}/{number}"), own, number)] += 1
         else:
             checks.append(issue_collective(group, draws, own, kind, number))
         while len(checks) > own.randrange(4):
@@ -128,7 +166,9 @@ def soak(world, calls, seed):
     subgroup.close()
     growth = world.all_reduce(np.int64(resident() - middle), "max")
     assert growth < GROWTH_LIMIT, f"memory grew by {growth // MIB} MiB in the second half"
+    kept, lost = world.all_reduce([fates["in step"], fates["lost"]])
     if world.rank == 0:
+        print(f"interrupts left {kept} groups in step, and {lost} lost")
         print(f"{calls} calls on {world.size} ranks were right; memory grew by {growth // MIB} MiB in the second half")
 
 

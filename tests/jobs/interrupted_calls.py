@@ -2,14 +2,14 @@
 
 import collections
 import random
-import signal
 import sys
 
 import numpy as np
+from support.interrupts import interrupted_calls
 
 import distcomm as dc
 
-SEED, TRIALS, CALLS = int(sys.argv[1]), 60, 12
+SEED, TRIALS = int(sys.argv[1]), 60
 world = dc.init(timeout=20)
 rank, other = world.rank, 1 - world.rank
 X, LONG = np.arange(6.0), np.arange(100_000.0)
@@ -55,43 +55,12 @@ KINDS = {
 }
 
 
-def handler(number, frame):
-    raised.append(draws.choice([ValueError, TypeError, RuntimeError, TimeoutError, KeyboardInterrupt])("a signal"))
-    raise raised[0]
-
-
-def calls_with_a_signal(call, seconds, start=0):
-    """Gives the results of the calls that ended, and what stopped the rest."""
-    results = []
-    try:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        try:
-            for at in range(start, start + CALLS):
-                results.append(call(at))
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    except BaseException as error:
-        return results, error
-    return results, None
-
-
-signal.signal(signal.SIGALRM, handler)
-# Python itself drops an exception that is raised inside a finalizer.
-sys.unraisablehook = lambda details: details.exc_value in raised and raised.clear()
 draws, outcomes = random.Random(SEED), collections.Counter()
 for name, kind in KINDS.items():
     for trial in range(TRIALS):
-        raised = []
         with world.split(0) as group:
-            call = kind(group)
-            results, error = calls_with_a_signal(call, 10 ** draws.uniform(-5.5, -2.5) * (rank == trial % 2))
-            if raised:
-                assert error is raised[0], f"{name}: {raised[0]!r} became {error!r}"
-                # If the interrupted call did not take place, the first of these stands in for it.
-                more, error = calls_with_a_signal(call, 0, start=len(results))
-                results += more
-                outcomes["lost" if error and not isinstance(error, dc.PeerError | dc.MismatchError) else "in step"] += 1
-            assert error is None or type(error) in (dc.DistcommError, dc.PeerError, dc.MismatchError), (name, error)
+            results, fate = interrupted_calls(kind(group), draws, here=rank == trial % 2)
+            outcomes[fate] += 1
             if name not in ("uneven", "none", "async"):  # There a skipped call meets one with other lengths.
                 assert all(np.array_equal(*pair) for pair in results), name
 print(f"rank {rank}: {outcomes['in step']} in step, {outcomes['lost']} lost")

@@ -42,7 +42,8 @@ except dc.PeerError as error:
 @pytest.mark.parametrize("transport", ["shm", "mpi"], ids="over {}".format)
 def test_an_exception_reaches_the_caller_and_leaves_the_group_in_step_or_lost(tmp_path, transport):
     script = Path(__file__).with_name("interrupted_calls.py")
-    with Job(script, 1, folder=tmp_path, env={"DISTCOMM_TRANSPORT": transport}) as job:
+    env = {"DISTCOMM_TRANSPORT": transport, "PYTHONPATH": str(script.parents[1])}
+    with Job(script, 1, folder=tmp_path, env=env) as job:
         assert job.finish(120) == 0, job.output
     counts = [list(map(int, found)) for found in re.findall(r"(\d+) in step, (\d+) lost", job.output)]
     assert len(counts) == 2 and all(in_step and lost for in_step, lost in counts), job.output
