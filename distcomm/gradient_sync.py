@@ -11,6 +11,7 @@ import distcomm._native as _native
 from distcomm.errors import located
 from distcomm.group.group import Group
 from distcomm.public import public
+from distcomm.runtime.autograd import requires_grad
 from distcomm.runtime.work import Work
 from distcomm.tensors.keys import key_text
 from distcomm.tensors.libraries import zeros_like
@@ -20,7 +21,7 @@ from distcomm.tensors.view import View
 
 def _without_grad(tensor: Any) -> Any:
     """Parameters require grad, but only their shapes are wanted here."""
-    return tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
+    return tensor.detach() if requires_grad(tensor) else tensor
 
 
 def _views(tensors: Mapping[Any, Any]) -> dict[Any, View]:

@@ -16,6 +16,7 @@ from distcomm.bench.job import Job
 from distcomm.bench.layouts import laid_out
 from distcomm.bench.meters import EXTRA_MEMORY, link_traffic
 from distcomm.bench.pattern import Pattern, poison
+from distcomm.tensors.view import even_lengths
 
 COLLECTIVES = ("reduce_scatter", "all_gather", "all_reduce")
 
@@ -30,7 +31,7 @@ class Exchange:
         counts = [math.prod(shape) for shape in shapes]
         self.nbytes = sum(counts) * np.dtype(dtype).itemsize
         job.require_memory(self.nbytes * (1 if in_place else 6))  # with the floor's and the peers' buffers
-        cuts = [peers.shard_lengths(count, job.size) for count in counts]
+        cuts = [even_lengths(count, job.size) for count in counts]
         starts = list(accumulate(counts[:-1], initial=0))
         wholes = starts, [np.empty(shape, dtype) for shape in shapes]
         shards = (

@@ -10,7 +10,7 @@ import distcomm as dc
 from distcomm.bench.case import Array, Case, Contender
 from distcomm.bench.job import Job
 from distcomm.bench.pattern import Pattern
-from distcomm.tensors.trees import leaves
+from distcomm.tensors.trees import leaves, tensors_of
 
 _SHAPES = 600  # more than there are cached plans
 _ROWS, _COLUMNS = 8, 4
@@ -119,7 +119,7 @@ def irregular(job: Job, name: str, tensors: int) -> Case:
     def check(results: Any) -> bool:
         _, kind, rows = latest
         expected = kind.expect([shortened(xs, rows) for xs in by_rank], job.rank)
-        found = [leaf.values if isinstance(leaf, dc.Ragged) else leaf for leaf in leaves(results)]
+        found = tensors_of(results)
         return len(found) == len(expected) and all(map(np.array_equal, found, expected))
 
     contenders = contender("distcomm", CALLS[name]), contender("all_reduce", _ALL_REDUCE)

@@ -14,15 +14,12 @@ import numpy as np
 
 from distcomm.bench.case import Array, Call
 from distcomm.bench.pattern import as_bytes
+from distcomm.tensors.view import even_lengths
 
 if TYPE_CHECKING:
     from distcomm.bench.job import Job
 
 GLOO_SUMS = {"float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"}
-
-
-def shard_lengths(count: int, ranks: int) -> list[int]:
-    return [count // ranks + (rank < count % ranks) for rank in range(ranks)]
 
 
 def carve(flat: Array, lengths: Sequence[int]) -> list[Array]:
@@ -91,7 +88,7 @@ def _mpi_call(job: Job, collective: str, send: Array | None, receive: Array, len
 def per_tensor(job: Job, collective: str, inputs: Sequence[Array], outputs: Sequence[Array]) -> Call:
     calls = []
     for source, target in zip(inputs, outputs, strict=True):
-        lengths = shard_lengths(max(source.size, target.size), job.size)
+        lengths = even_lengths(max(source.size, target.size), job.size)
         if source.flags.c_contiguous:
             calls.append(_mpi_call(job, collective, source, target, lengths))
             continue
@@ -109,7 +106,7 @@ def per_tensor(job: Job, collective: str, inputs: Sequence[Array], outputs: Sequ
 def per_tensor_allocating(job: Job, collective: str, inputs: Sequence[Array], like: Sequence[Array]) -> Call:
     dtype = inputs[0].dtype
     steps = [
-        (y.shape, *_mpi_parts(job, collective, x, dtype, shard_lengths(max(x.size, y.size), job.size)))
+        (y.shape, *_mpi_parts(job, collective, x, dtype, even_lengths(max(x.size, y.size), job.size)))
         for x, y in zip(inputs, like, strict=True)
     ]
 
@@ -132,7 +129,7 @@ def _fusion_buffer(
     buffer = empty(sum(x.size for x in wholes), inputs[0].dtype)
     if collective == "all_reduce":
         return inputs, buffer, _mpi_call(job, collective, None, buffer, []), buffer, outputs
-    by_rank = list(zip(*(carve(x, shard_lengths(x.size, job.size)) for x in wholes), strict=True))
+    by_rank = list(zip(*(carve(x, even_lengths(x.size, job.size)) for x in wholes), strict=True))
     lengths = [sum(piece.size for piece in pieces) for pieces in by_rank]
     pieces = [piece for pieces in by_rank for piece in pieces]
     if collective == "all_gather":

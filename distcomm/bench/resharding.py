@@ -17,6 +17,7 @@ from distcomm.bench.meters import EXTRA_MEMORY
 from distcomm.bench.pattern import Pattern
 from distcomm.bench.peers import in_turn
 from distcomm.plan.resharding import Survey, describe, lower_tree, state
+from distcomm.tensors.view import even_lengths
 
 Cut = tuple[int, Sequence[int]]  # an axis, and the ranks that it is cut among
 
@@ -210,7 +211,7 @@ def planning(job: Job, shapes: Sequence[Shape], side: int) -> Case:
     source, target = (state("layout", dc.Layout(0, 1, ranks=ranks)) for ranks in (grid, grid.T))
 
     def block(shape: Shape, place: tuple[int, ...]) -> Shape:
-        return tuple(extent // side + (at < extent % side) for extent, at in zip(shape, place, strict=True))
+        return tuple(even_lengths(extent, side)[at] for extent, at in zip(shape, place, strict=True))
 
     inputs: list[Any] = [
         (("x", at), [block(shape, place) for place in np.ndindex(grid.shape)]) for at, shape in enumerate(shapes)

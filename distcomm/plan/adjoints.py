@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from distcomm.tensors.libraries import allocator
 from distcomm.tensors.trees import Tree
-from distcomm.tensors.view import Shape, View
+from distcomm.tensors.view import Shape, View, even_lengths
 
 
 class Adjoint(NamedTuple):
@@ -82,7 +82,7 @@ def with_length(shape: Shape, axis: int | None, extent: int) -> Shape:
 def part_lengths(view: View, parts: int, axis: int | None, sizes: Sequence[int] | None) -> list[int]:
     """Those of a cut that a call has made. A Ragged is cut by sequences, but the lengths are in rows."""
     count = length(view.shape, axis) if view.offsets is None else len(view.offsets) - 1
-    lengths = [count // parts + (at < count % parts) for at in range(parts)] if sizes is None else list(sizes)
+    lengths = even_lengths(count, parts) if sizes is None else list(sizes)
     if view.offsets is None:
         return lengths
     return [int(end - begin) for begin, end in pairwise(view.offsets[list(accumulate(lengths, initial=0))])]

@@ -12,7 +12,7 @@ import numpy as np
 
 from distcomm.errors import MismatchError
 from distcomm.tensors.layout import COPY, Layout
-from distcomm.tensors.view import Shape
+from distcomm.tensors.view import Shape, even_lengths
 
 Cell = tuple[int, ...]  # its place along each axis; by numel, its one place
 
@@ -82,7 +82,7 @@ class Grid:
         """Each cut is as in `np.array_split`."""
         lengths = [extent]
         for parts in self.parts[axis]:
-            lengths = [length // parts + (at < length % parts) for length in lengths for at in range(parts)]
+            lengths = [part for length in lengths for part in even_lengths(length, parts)]
         return lengths
 
 

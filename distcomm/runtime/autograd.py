@@ -6,16 +6,10 @@ from typing import Any
 
 from distcomm.plan.adjoints import Adjoint
 from distcomm.tensors.libraries import load_torch
-from distcomm.tensors.ragged import Ragged
-from distcomm.tensors.trees import Tree, leaves
+from distcomm.tensors.trees import Tree
 from distcomm.tensors.view import View
 
 Backward = Callable[[Sequence[Any]], Sequence[Any]]  # from the results' gradients to those of the inputs
-
-
-def tensors_of(tree: Tree) -> list[Any]:
-    """They are in the order of a reading's slots."""
-    return [leaf.values if type(leaf) is Ragged else leaf for leaf in leaves(tree)]
 
 
 def requires_grad(tensor: Any) -> bool:

@@ -18,11 +18,11 @@ from distcomm.plan.collectives import COLLECTIVES
 from distcomm.plan.recipes import Stages, call_name
 from distcomm.plan.reports import disagreement
 from distcomm.plan.resharding import holds_once, keys_of
-from distcomm.runtime.autograd import as_input, attach, requires_grad, run_adjoint, shaped, tensors_of
+from distcomm.runtime.autograd import as_input, attach, requires_grad, run_adjoint, shaped
 from distcomm.runtime.call import Gradients
 from distcomm.runtime.local import run_local
 from distcomm.tensors.libraries import load_torch
-from distcomm.tensors.trees import Tree, closed, kept_open
+from distcomm.tensors.trees import Tree, closed, kept_open, tensors_of
 from distcomm.tensors.view import Library, View
 
 if TYPE_CHECKING:

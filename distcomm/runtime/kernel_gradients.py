@@ -8,10 +8,10 @@ import distcomm._native as _native
 from distcomm.plan.adjoints import ADJOINTS, Kernel
 from distcomm.plan.arguments import frozen
 from distcomm.plan.recipes import Stages
-from distcomm.runtime.autograd import as_input, attach, requires_grad, run_adjoint, shaped, tensors_of
+from distcomm.runtime.autograd import as_input, attach, requires_grad, run_adjoint, shaped
 from distcomm.tensors.libraries import is_torch, load_torch
 from distcomm.tensors.ragged import Ragged
-from distcomm.tensors.trees import Tree, children, closed, kept_open, map_leaves
+from distcomm.tensors.trees import Tree, children, closed, kept_open, map_leaves, tensors_of
 
 
 def differentiate_kernel(stage: tuple[Any, ...], x: Tree, run: Callable[[Stages, Tree, Tree], Tree]) -> Tree:

@@ -11,8 +11,7 @@ from distcomm.gpu.streams import OWN_THREAD
 from distcomm.public import public
 from distcomm.tensors.gpu_memory import used_on_current_stream
 from distcomm.tensors.libraries import callers_grad_mode
-from distcomm.tensors.ragged import Ragged
-from distcomm.tensors.trees import leaves
+from distcomm.tensors.trees import tensors_of
 
 
 class _Unseen:
@@ -70,8 +69,8 @@ class Work:
             self._unseen.text = None
             raise self._error
         if self._new_results:
-            for leaf in leaves(self._result):
-                used_on_current_stream(leaf.values if isinstance(leaf, Ragged) else leaf)
+            for tensor in tensors_of(self._result):
+                used_on_current_stream(tensor)
         return self._result
 
     def _on_done(self, callback: Callable[[], object]) -> None:

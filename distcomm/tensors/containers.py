@@ -35,9 +35,14 @@ def opened(value: Any) -> Opened | None:
     return _registered_with_torch(value) or _registered_with_jax(value) or _dataclass(value)
 
 
+def is_instance(value: object, module: str, name: str) -> bool:
+    """It imports nothing: a program that has not imported the module has no such value."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def not_a_tree(value: object) -> TypeError:
     kind = type(value).__name__
-    if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if is_instance(value, "torch.nn", "Module"):
         return TypeError(f"a {kind} is a module; pass its `state_dict()`, or `dict(module.named_parameters())`")
     if isinstance(value, Iterator | MappingView):
         return TypeError(f"a {kind} cannot be rebuilt around the results; pass `list(...)` or `dict(...)` of it")

@@ -6,12 +6,13 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+from distcomm.tensors.containers import is_instance
 from distcomm.tensors.layout import COPY, Layout
 from distcomm.tensors.trees import Tree, leaves, map_leaves
 
 
 def _is_dtensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 def has_dtensors(tree: Tree) -> bool:

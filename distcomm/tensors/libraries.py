@@ -12,6 +12,7 @@ import distcomm._native as _native
 from distcomm.dtypes import DType, find_dtype
 from distcomm.errors import DistcommError, IntegerOverflow, RequiresGrad
 from distcomm.tensors import containers, dlpack
+from distcomm.tensors.containers import is_instance
 from distcomm.tensors.gpu_memory import used_on_current_stream
 from distcomm.tensors.view import HOST, Library, Number, Shape, View
 
@@ -66,12 +67,8 @@ def check_not_traced() -> None:
         raise TypeError(f"{tracer} cannot see what this call does; make the call outside the traced function")
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def is_torch(value: object) -> bool:
-    return _is_instance(value, "torch", "Tensor")
+    return is_instance(value, "torch", "Tensor")
 
 
 def is_number(value: object) -> bool:
@@ -91,7 +88,7 @@ def number_kind(value: object) -> Number:
 
 def adapt(value: Any, writing: bool) -> Any:
     """The array or opened container that stands in for what the compiled reader does not take as it is."""
-    if _is_instance(value, "numpy.ma", "MaskedArray"):
+    if is_instance(value, "numpy.ma", "MaskedArray"):
         raise TypeError("a masked array would lose its mask; pass its `data` and `mask`")
     if isinstance(value, np.ndarray):
         return value
@@ -103,7 +100,7 @@ def adapt(value: Any, writing: bool) -> Any:
                 raise IntegerOverflow(f"an int of {value.bit_length()} bits does not fit int64")
             return np.array(value, np.int64)
         return np.array(value)
-    if _is_instance(value, "cupy", "ndarray"):
+    if is_instance(value, "cupy", "ndarray"):
         load_cupy()
         return value
     if is_torch(value):

@@ -9,6 +9,7 @@ from typing import Any
 import distcomm._native as _native
 from distcomm.errors import located, raised_by_handler
 from distcomm.tensors.containers import Children, Held, opened
+from distcomm.tensors.ragged import Ragged
 from distcomm.tensors.view import format_path
 
 Tree = Any
@@ -82,6 +83,11 @@ def leaves(tree: Tree) -> list[Any]:
     if tree is None:
         return []
     return leaves(container.children) if (container := opened(tree)) else [tree]
+
+
+def tensors_of(tree: Tree) -> list[Any]:
+    """The leaves, with its values in the place of each Ragged. They are in the order of a reading's slots."""
+    return [leaf.values if isinstance(leaf, Ragged) else leaf for leaf in leaves(tree)]
 
 
 def children(tree: Tree) -> Children | None:

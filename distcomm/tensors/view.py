@@ -15,6 +15,11 @@ HOST = -1  # in the place of a GPU's number
 MAX_DIMS = 32
 
 
+def even_lengths(extent: int, parts: int) -> list[int]:
+    """Those of the parts that `np.array_split` makes."""
+    return [extent // parts + (at < extent % parts) for at in range(parts)]
+
+
 class Library(IntEnum):
     """This and the next are numbered as in native/read/tensors.h."""
 
