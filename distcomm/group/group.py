@@ -284,8 +284,8 @@ class Group:
         return self._collective((("reduce_scatter_list", op, dtype),), pieces, out, async_op)
 
     @public(
-        source="a `Layout`, or a tree like `x` with one for any tensor or subtree; None if `x` has DTensors",
-        target="likewise, for the result; None if `out` has DTensors",
+        source="a `Layout`, or a tree like `x` with one for any tensor or subtree. A DTensor brings its own",
+        target="likewise, for the result or `out`",
     )
     @heard_by_all
     def reshard(

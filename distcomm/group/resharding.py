@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from distcomm.plan.resharding import state
+from distcomm.plan.resharding import state, state_own
 from distcomm.runtime.calls import Calls
 from distcomm.tensors.dtensors import has_dtensors, layouts_of, local_pieces
 from distcomm.tensors.trees import Tree
@@ -16,11 +16,14 @@ def reshard(
     """`ranks` are the group's members, by their ranks in the whole job."""
     pieces = out
     try:
-        if source is None and has_dtensors(x):
-            source, x = layouts_of(x, ranks), local_pieces(x)
-        if target is None and has_dtensors(out):
-            target, pieces = layouts_of(out, ranks), local_pieces(out)
-        stages = (("reshard", state("source", source), state("target", target), dtype),)
+        sources, targets = state("source", source), state("target", target)
+        if has_dtensors(x):
+            sources += state_own(layouts_of(x, ("x",), tuple(ranks)))
+            x = local_pieces(x)
+        if has_dtensors(out):
+            targets += state_own(layouts_of(out, ("out",), tuple(ranks)))
+            pieces = local_pieces(out)
+        stages = (("reshard", sources, targets, dtype),)
     except Exception as error:  # A container's own code may raise anything.
         return calls.refuse("reshard", error, async_op)
     if pieces is out:

@@ -7,6 +7,7 @@ from hashlib import blake2b
 from distcomm.errors import DistcommError
 from distcomm.launcher.joining import Meeting, join
 from distcomm.launcher.startup import launched_by, load_mpi
+from distcomm.launcher.variables import place_is_taken
 
 _HOW_TO_LAUNCH = "Start the job with `distcomm run -n N script.py`, mpirun or srun."
 # These tell one job of a host from another, and from its own earlier attempts.
@@ -49,7 +50,7 @@ def _number(*names: str) -> int | None:
 
 def _meeting_from_variables() -> Meeting | None:
     rank, size = _number("RANK", "LOCAL_RANK"), _number("WORLD_SIZE") or 1
-    if rank is None or size == 1:
+    if rank is None or size == 1 or place_is_taken():
         return None
     if _number("LOCAL_WORLD_SIZE") not in (None, size) or _number("GROUP_RANK", "NODE_RANK"):
         raise on_several_hosts(size)
@@ -60,7 +61,8 @@ def _meeting_from_variables() -> Meeting | None:
 
 
 def _other_evidence_of_peers() -> str | None:
-    for size, rank in (("WORLD_SIZE", "RANK"), ("WORLD_SIZE", "LOCAL_RANK"), ("HOROVOD_SIZE", "HOROVOD_RANK")):
+    torchruns = [] if place_is_taken() else [("WORLD_SIZE", "RANK"), ("WORLD_SIZE", "LOCAL_RANK")]
+    for size, rank in [*torchruns, ("HOROVOD_SIZE", "HOROVOD_RANK")]:
         if rank in os.environ and (_number(size) or 1) > 1:
             return f"{size} is {os.environ[size]}"
     dist = sys.modules.get("torch.distributed")

@@ -2,11 +2,13 @@
 
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from distcomm.limits import usable_cores
 
 LOOPBACK = "127.0.0.1"
+_TAKEN = "_DISTCOMM_TAKEN_PLACE"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,17 @@ def rank_variables(ranks: int, layout: Layout) -> dict[str, str]:
         "MASTER_ADDR": LOOPBACK if local_ranks == ranks else layout.address,
         "MASTER_PORT": layout.port,
     }
-    return defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
+    variables = defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
+    return variables | mark_as_taken(variables)
+
+
+def mark_as_taken(variables: Mapping[str, str]) -> dict[str, str]:
+    """One more variable, which says that these describe an MPI rank, and not the programs that inherit them."""
+    return {_TAKEN: repr([variables.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")])}
+
+
+def place_is_taken() -> bool:
+    return mark_as_taken(os.environ).items() <= os.environ.items()
 
 
 def _from_mpiexec(*names: str) -> int:

@@ -11,6 +11,8 @@ from distcomm.schedules.steps import arrival_lanes
 from distcomm.tensors.layout import Layout
 from distcomm.tensors.view import Shape
 
+_MOST_WRAPS = 64  # Each is a box of its own, so a mistaken halo could fill the memory with them.
+
 
 class Pieces(NamedTuple):
     """One side of a tensor's move: its layout, and the shapes of the pieces that ranks have passed, by rank."""
@@ -19,8 +21,11 @@ class Pieces(NamedTuple):
     shapes: Mapping[int, Shape]
 
 
-def lower(path: str, source: Pieces, target: Pieces, rank: int, host_of: Sequence[int]) -> Boxes:
-    """`path` follows "x" or "out" in messages. All ranks raise the same errors, since all know all shapes."""
+def lower(path: str, source: Pieces, target: Pieces, rank: int, host_of: Sequence[int], turn: int = 0) -> Boxes:
+    """`path` follows "x" or "out" in messages. All ranks raise the same errors, since all know all shapes.
+
+    `turn` rotates the choice among ranks that hold the same piece.
+    """
     held, wanted = _tilings(path, source, target, len(host_of))
     own_source, own_target = held.grid.cell_of.get(rank), wanted.grid.cell_of.get(rank)
     sent, kept, copied = [], [], []
@@ -31,16 +36,16 @@ def lower(path: str, source: Pieces, target: Pieces, rank: int, host_of: Sequenc
             receivers = [
                 receiver
                 for copy, receiver in enumerate(holders)
-                if _sender(held.grid, own_source, receiver, copy + sum(cell), host_of) == rank
+                if _sender(held.grid, own_source, receiver, turn + copy + sum(cell), host_of) == rank
             ]
             for read, written in _common(regions, wanted.regions(cell)) if receivers else ():
                 sent += [(receiver, read) for receiver in receivers if receiver != rank]
                 copied += [(read, written)] if rank in receivers else []
     if own_target is not None:
         regions, lanes = wanted.regions(own_target), arrival_lanes(rank, len(host_of))
-        turn = wanted.grid.holders[own_target].index(rank) + sum(own_target)
+        own_turn = turn + wanted.grid.holders[own_target].index(rank) + sum(own_target)
         for cell in held.cells_near(regions):
-            if (sender := _sender(held.grid, cell, rank, turn, host_of)) != rank:
+            if (sender := _sender(held.grid, cell, rank, own_turn, host_of)) != rank:
                 kept += [(lanes[sender], written) for _, written in _common(held.regions(cell), regions)]
 
     shape = None if own_target is None else wanted.piece_shape(own_target)
@@ -80,6 +85,7 @@ def _tilings(path: str, source: Pieces, target: Pieces, size: int) -> tuple[Tili
 
     wanted = grid("target", target.layout, len(shape))
     extents = (prod(shape),) if wanted.by_numel else shape
+    _check_halos(f"the target of x{path}, {target.layout},", wanted, extents)
     # An `out` on a rank that gets nothing is that rank's own error, which it finds later.
     outs = wanted.lengths({rank: each for rank, each in target.shapes.items() if rank in wanted.cell_of}, f"out{path}")
     cuts = [
@@ -90,6 +96,14 @@ def _tilings(path: str, source: Pieces, target: Pieces, size: int) -> tuple[Tili
         raise MismatchError(f"the pieces of out{path} do not tile it: they add up to {total}, not to {extents}")
     shape = extents if held.by_numel and wanted.by_numel else shape
     return Tiling(held, lengths, shape, with_halos=False), Tiling(wanted, cuts, shape, with_halos=True)
+
+
+def _check_halos(name: str, grid: Grid, extents: Shape) -> None:
+    for extent, halo, periodic in zip(extents, grid.halo, grid.periodic, strict=True):
+        if periodic and extent and halo > _MOST_WRAPS * extent:
+            raise ValueError(f"{name} wraps round an axis of {extent} more than {_MOST_WRAPS} times")
+    if any(grid.halo) and prod(extent + 2 * halo or 1 for extent, halo in zip(extents, grid.halo, strict=True)) >> 62:
+        raise ValueError(f"{name} has halos that no array could hold")
 
 
 def _checked_shape(path: str, total: Shape, source: Layout, target: Layout) -> Shape:

@@ -4,8 +4,9 @@ A rank's layouts travel in its description, since one that has no part in a DTen
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from distcomm.tensors.trees import MAX_DEPTH, Tree, children
 from distcomm.tensors.view import Path, Shape, format_path
 
 _SIDES = ("source", "target")
+_OWN = ""  # It follows the keys of a DTensor's own layout, and is the text of no key.
 
 Stated = tuple[tuple[tuple[str, ...], str], ...]  # the keys that lead to each layout of a tree, and its text
 
@@ -48,6 +50,11 @@ def state(name: str, layouts: Tree) -> Stated:
     return (((), layout_text(layouts)),) if isinstance(layouts, Layout) else tuple(walk(layouts, (name,)))
 
 
+def state_own(layouts: Iterable[tuple[Path, Layout]]) -> Stated:
+    """Those of DTensors. They overrule a layout that any rank has given for a subtree around them."""
+    return tuple(((*keys_of(path), _OWN), layout_text(layout)) for path, layout in layouts)
+
+
 def describe(source: Stated, target: Stated) -> str:
     """Each layout is written once, however many tensors have it."""
     texts = sorted({text for _, text in source + target})
@@ -66,17 +73,20 @@ def _read(described: str) -> list[dict[tuple[str, ...], Layout]]:
 
 
 def _find(layouts: dict[tuple[str, ...], Layout], keys: tuple[str, ...]) -> Layout | None:
-    return next(filter(None, (layouts.get(keys[:depth]) for depth in range(len(keys) + 1))), None)
+    given = (layouts.get(keys[:depth]) for depth in range(len(keys) + 1))
+    return layouts.get((*keys, _OWN)) or next(filter(None, given), None)
 
 
 def _layout(side: int, path: Path, speakers: dict[str, int]) -> Layout:
     """`speakers` gives the first rank for each description of layouts."""
     keys, found = keys_of(path), dict[Layout, int]()
-    for described, rank in speakers.items():
-        if layout := _find(_read(described)[side], keys):
+    said = [(_read(described)[side], rank) for described, rank in speakers.items()]
+    owners = [(layouts, rank) for layouts, rank in said if (*keys, _OWN) in layouts]
+    for layouts, rank in owners or said:
+        if layout := _find(layouts, keys):
             found.setdefault(layout, rank)
     if not found:
-        raise ValueError(f"{format_path(path)} has no {_SIDES[side]}: give it a Layout, or pass DTensors")
+        raise ValueError(f"{format_path(path)} has no {_SIDES[side]}: a tensor that is no DTensor needs a Layout")
     (first, first_rank), *others = found.items()
     for other, rank in others:
         raise disagreement(f"the {_SIDES[side]} of {format_path(path)}", first_rank, first, rank, other)
@@ -94,26 +104,32 @@ def lower_tree(survey: Survey, rank: int, host_of: Sequence[int]) -> list[Boxes]
         return Pieces(layout, {holder: shape for holder, shape in by_rank if shape is not None})
 
     known: dict[Any, Boxes] = {}  # Most of a model's tensors are like another.
+    turns: dict[Any, int] = {}
     lowered = []
     for path, shapes in survey.inputs:
         source, target = (_layout(side, path, speakers) for side in range(2))
         outs = [each.get(keys_of(path)) for each in outputs]
-        if (key := (source, target, *shapes, *outs)) not in known:
-            known[key] = lower(
-                format_path(("", *path[1:])), pieces(source, shapes), pieces(target, outs), rank, host_of
-            )
-        lowered.append(known[key])
+        # Where several ranks could send, they take turns with the tensors of each kind, and so share the bytes.
+        kind = (source, target, *shapes, *outs)
+        turn = turns[kind] = (turns.get(kind, len(turns) - 1) + 1) % _copies(source, len(host_of))
+        if (kind, turn) not in known:
+            name = format_path(("", *path[1:]))
+            known[kind, turn] = lower(name, pieces(source, shapes), pieces(target, outs), rank, host_of, turn)
+        lowered.append(known[kind, turn])
     return lowered
+
+
+@lru_cache(maxsize=256)
+def _copies(layout: Layout, size: int) -> int:
+    """How many ranks hold each piece."""
+    grid = (size,) if layout.ranks is None else np.shape(layout.ranks)
+    return prod(ranks for axis, ranks in zip(layout.axes or (COPY,), grid, strict=True) if axis == COPY)
 
 
 def holds_once(source: Stated, target: Stated, keys: tuple[str, ...], size: int) -> bool:
     """Whether those layouts of a tensor that this rank knows give each element one place."""
-    for layout in filter(None, (_find(side, keys) for side in _read(describe(source, target)))):
-        grid = (size,) if layout.ranks is None else np.shape(layout.ranks)
-        copied = (ranks > 1 for axis, ranks in zip(layout.axes or (COPY,), grid, strict=True) if axis == COPY)
-        if any(layout.halo) or any(copied):
-            return False
-    return True
+    known = filter(None, (_find(side, keys) for side in _read(describe(source, target))))
+    return not any(any(layout.halo) or _copies(layout, size) > 1 for layout in known)
 
 
 def reverse(call: Exchange, source: Stated, target: Stated) -> tuple[Stated, Stated]:

@@ -6,7 +6,7 @@ why it cannot. If any rank has failed, all raise. Otherwise each plans for what 
 """
 
 import distcomm._native as _native
-from distcomm.errors import raised_by_handler
+from distcomm.errors import name_ranks, raised_by_handler
 from distcomm.gpu.streams import current_device
 from distcomm.plan.folds import check_fits
 from distcomm.plan.reports import disagreement
@@ -40,7 +40,7 @@ class Agreement:
         heard, notes, compares_ties = None, _ONLY_BINDS if only_binds else 0, False
         if call.gradients is Gradients.RECORDED:
             notes |= _RECORDS_GRADIENTS
-        must_be_heard, others_record = bool(notes), False
+        must_be_heard, recorders = bool(notes), list[int]()
         while True:
             # The call's first attempt may have been through a header round already.
             if not (wire.refused or isinstance(recipe, Exception)) and (heard or not must_be_heard):
@@ -51,12 +51,11 @@ class Agreement:
                     # Without descriptions the plan was a guess, and its error may be one of the guess alone.
                     if heard or raised_by_handler(error):
                         recipe = without_frames(error)
-                if binding and others_record:  # The plan has shown that the calls match otherwise.
+                if binding and recorders:  # The plan has shown that the calls match otherwise.
                     if call.gradients is Gradients.RESTARTS:
                         raise Differentiated
-                    recipe = ValueError(
-                        "a tensor requires grad on another rank, but here the call has `out=`, is async or is bound"
-                    )
+                    found = f"a tensor requires grad on {name_ranks(recorders)}"
+                    recipe = ValueError(f"{found}, but here the call has `out=`, is async or is bound")
                 elif binding and not (only_binds or compares_ties or self._ties_are_trusted(binding)):
                     notes |= _DOUBTS_TIES
                 elif binding and self._run(call, binding, only_binds, compares_ties):
@@ -66,7 +65,7 @@ class Agreement:
             heard = self._describe(call, recipe, notes)
             if any(heard.notes):
                 compares_ties = any(note & _DOUBTS_TIES for note in heard.notes)
-                others_record = any(note & ~notes & _RECORDS_GRADIENTS for note in heard.notes)
+                recorders = [rank for rank, note in enumerate(heard.notes) if note & ~notes & _RECORDS_GRADIENTS]
                 recipe = _unless_some_only_bind(heard.notes) or recipe
 
     def _describe(self, call: Call, recipe: _native.Recipe | Exception, notes: int) -> _native.Heard:

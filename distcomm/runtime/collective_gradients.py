@@ -5,6 +5,7 @@ rank reports its shapes and which tensors require grad, so that all make the sam
 """
 
 import json
+from ast import literal_eval
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import distcomm._native as _native
+from distcomm.errors import located
 from distcomm.plan.adjoints import ADJOINTS, Exchange, Passed, has_adjoint, part_lengths
 from distcomm.plan.arguments import frozen, rank_sizes
 from distcomm.plan.collectives import COLLECTIVES
@@ -23,7 +25,7 @@ from distcomm.runtime.call import Gradients
 from distcomm.runtime.local import run_local
 from distcomm.tensors.libraries import load_torch
 from distcomm.tensors.trees import Tree, closed, kept_open, tensors_of
-from distcomm.tensors.view import Library, View
+from distcomm.tensors.view import Library, View, format_path
 
 if TYPE_CHECKING:
     from distcomm.runtime.calls import Calls
@@ -100,7 +102,7 @@ class _Node(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _node_for(name: str, own: _Report, texts: tuple[bytes, ...], rank: int) -> _Node:
+def _node_for(own: _Report, texts: tuple[bytes, ...], rank: int) -> _Node:
     """Every rank raises the same errors."""
     read = {text: {tuple(keys): _Entry(*entry) for keys, entry in json.loads(text)} for text in set(texts)}
     reports = [read[text] for text in texts]
@@ -110,12 +112,12 @@ def _node_for(name: str, own: _Report, texts: tuple[bytes, ...], rank: int) -> _
     for keys, entries in zip(wanted, by_tensor, strict=True):
         for other, entry in enumerate(entries):
             if entry.obstacle:
-                place = "x" + "".join(f"[{key}]" for key in keys)
-                raise ValueError(f"{name}: {place} requires grad, but on rank {other} {entry.obstacle}; {advice}")
+                place = format_path(("x", *map(literal_eval, keys)))
+                raise ValueError(f"{place} requires grad, but on rank {other} {entry.obstacle}; {advice}")
     for other in range(len(texts)) if wanted else ():
         if not any(entries[other].has_result for entries in by_tensor):
             found = f"rank {other} gets no result that requires grad, so it could not join the backward pass"
-            raise ValueError(f"{name}: {found}; {advice}")
+            raise ValueError(f"{found}; {advice}")
     passed = [
         [None if entry.shape is None else Passed(tuple(entry.shape), entry.parts) for entry in entries]
         for entries in by_tensor
@@ -144,7 +146,10 @@ def _collective(calls: "Calls", stage: Stage, x: Tree) -> Tree:
     if not own.text:
         own.write(stage, member.size, call.tensors, made, marks)
     texts = calls.collective((("gradients",),), np.frombuffer(own.text, np.uint8), None, False)
-    node = _node_for(stage[0], own, tuple(text.tobytes() for text in texts), member.rank)
+    try:
+        node = _node_for(own, tuple(text.tobytes() for text in texts), member.rank)
+    except ValueError as error:
+        raise located(error, f"{stage[0]} #{number}") from None
     if node.exchange.keys:
         attach(
             [inputs[slot] for slot in node.input_slots if slot is not None],

@@ -44,6 +44,8 @@ def not_a_tree(value: object) -> TypeError:
     kind = type(value).__name__
     if is_instance(value, "torch.nn", "Module"):
         return TypeError(f"a {kind} is a module; pass its `state_dict()`, or `dict(module.named_parameters())`")
+    if is_instance(value, "flax.linen", "Module"):
+        return TypeError(f"a {kind} is a module; pass the variables that its `init` gives")
     if isinstance(value, Iterator | MappingView):
         return TypeError(f"a {kind} cannot be rebuilt around the results; pass `list(...)` or `dict(...)` of it")
     return TypeError(f"a {kind} is neither a tensor, nor None, nor a list, tuple, mapping, dataclass or pytree of them")
@@ -60,7 +62,7 @@ def _mapping(kind: Any, children: Children) -> Any:
 
 
 def _dataclass(value: Any) -> Opened | None:
-    if not dataclasses.is_dataclass(value):
+    if not dataclasses.is_dataclass(value) or is_instance(value, "flax.linen", "Module"):
         return None
 
     def rebuild(children: Children) -> Any:

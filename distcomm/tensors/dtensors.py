@@ -1,14 +1,16 @@
 """PyTorch's DTensors, as plain tensors and their layouts."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 from typing import Any
 
+from distcomm.errors import located
 from distcomm.tensors.containers import is_instance
 from distcomm.tensors.layout import COPY, Layout
-from distcomm.tensors.trees import Tree, leaves, map_leaves
+from distcomm.tensors.trees import Tree, children, leaves, map_leaves
+from distcomm.tensors.view import Path, format_path
 
 
 def _is_dtensor(value: object) -> bool:
@@ -33,13 +35,16 @@ def local_pieces(tree: Tree) -> Tree:
     return map_leaves(piece, tree)
 
 
-def layouts_of(tree: Tree, group_ranks: Sequence[int]) -> Tree:
-    """`group_ranks` are the group's members, by their ranks in the whole job."""
-    members = tuple(group_ranks)
-    return map_leaves(
-        lambda leaf: _layout(leaf.device_mesh, leaf.placements, leaf.shape, members) if _is_dtensor(leaf) else None,
-        tree,
-    )
+def layouts_of(tree: Tree, path: Path, members: tuple[int, ...]) -> Iterator[tuple[Path, Layout]]:
+    """Those of the tree's DTensors. `members` are the group's, by their ranks in the whole job."""
+    if _is_dtensor(tree):
+        try:
+            yield path, _layout(tree.device_mesh, tree.placements, tree.shape, members)
+        except ValueError as error:
+            raise located(error, format_path(path)) from None
+    else:
+        for key, child in (children(tree) or {}).items():
+            yield from layouts_of(child, (*path, key), members)
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ import distcomm as dc
 from distcomm.launcher import launched_by
 from distcomm.launcher.foreign import is_mpis_rank
 from distcomm.launcher.rank import ImportHook
-from distcomm.launcher.variables import LOOPBACK, free_port
+from distcomm.launcher.variables import LOOPBACK, free_port, mark_as_taken
 from distcomm.launcher.workers import place_of_parent
 from distcomm.runtime import work
 
@@ -32,6 +32,7 @@ def prepare() -> None:
 def _set_missing(values: tuple[object, ...]) -> None:
     for name, value in zip(_VARIABLES, values, strict=True):
         os.environ.setdefault(name, str(value))
+    os.environ.update(mark_as_taken(os.environ))
 
 
 def _meet() -> tuple[object, ...]:

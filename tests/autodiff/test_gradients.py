@@ -333,9 +333,9 @@ def test_ranks_that_cannot_join(world):
     x, first = torch.ones(2, requires_grad=world.rank == 0), world.rank == 0
     with torch.set_grad_enabled(first), pytest.raises(ValueError, match="on rank 1 grad mode is off"):
         world.all_reduce(x)
-    with pytest.raises(ValueError, match="on rank 1 it is no PyTorch tensor"):
+    with pytest.raises(ValueError, match=r"#\d+: x requires grad, but on rank 1 it is no PyTorch tensor"):
         world.all_reduce(x if first else x.numpy())
-    with pytest.raises((ValueError, dc.PeerError), match="requires grad on another rank"):
+    with pytest.raises((ValueError, dc.PeerError), match=r"requires grad on ranks? [0-9]"):
         world.all_reduce(x, out=None if first else x)
     with pytest.raises(ValueError, match="rank 0 gets no result"):
         world.reshard(x, dc.Layout(0), dc.Layout(ranks=[1]))

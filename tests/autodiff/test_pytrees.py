@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+from flax import linen
 from flax.core import FrozenDict
 from flax.training.train_state import TrainState
 from torch.utils import _pytree
@@ -84,3 +85,8 @@ def test_a_train_state(world):
 def test_a_module_is_no_tree(world):
     with pytest.raises(TypeError, match="state_dict"):
         world.all_reduce(torch.nn.Linear(1, 1))
+
+
+def test_a_flax_module_is_refused_with_what_to_pass(world):
+    with pytest.raises(TypeError, match="a Dense is a module; pass the variables"):
+        world.all_reduce(linen.Dense(3))

@@ -127,3 +127,24 @@ def test_groups_of_one_that_are_meant():
 def test_variables_that_mpis_ranks_inherit_do_not_count(tmp_path):
     with Job(write(tmp_path / "size.py", PRINT_SIZE), folder=tmp_path, env={"RANK": "0", "WORLD_SIZE": "8"}) as job:
         assert job.finish() == 0 and job.output.count("2") == 2, job.output
+
+
+STARTS_A_HELPER = """
+import os, subprocess, sys
+import distcomm as dc
+{more}
+
+world = dc.init()
+env = {{name: value for name, value in os.environ.items() if not name.startswith(("PMI", "OMPI", "PRTE", "MPI"))}}
+assert env["WORLD_SIZE"] == "2"
+assert subprocess.check_output([sys.executable, "-c", sys.argv[1]], env=env, timeout=50) == b"size 1\\n"
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "more"), [("distcomm", ""), pytest.param("mpiexec", "import distcomm.torch", marks=needs_torch)]
+)
+def test_a_ranks_helper_does_not_take_the_variables_that_it_inherits_for_its_own(launcher, more, tmp_path):
+    script = write(tmp_path / "script.py", STARTS_A_HELPER.format(more=more))
+    with Job(script, PRINT_SIZE, folder=tmp_path, launcher=launcher) as job:
+        assert job.finish() == 0, job.output

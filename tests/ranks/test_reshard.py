@@ -79,6 +79,19 @@ def test_in_place_between_other_layouts(world, kind):
     assert_same(world.reshard(x, ROWS, backwards, out=x), mine(world, whole, backwards))
 
 
+@pytest.mark.mpi(min_size=3)
+def test_ranks_with_copies_share_the_sending_of_whole_tensors(world):
+    """The copies differ here, so that a result shows who sent it. Long and short tensors alternate."""
+    if world.local_size < world.size:
+        pytest.skip("a sender on the receiver's host comes first")
+    keys = range(12)[:: -1 if world.rank % 2 else 1]
+    x = {key: np.full(100 if key % 2 else 1, world.rank) for key in keys} if world.rank < 2 else None
+    found = world.reshard(x, dc.Layout(ranks=[0, 1]), dc.Layout(ranks=[2]))
+    if world.rank == 2:
+        assert np.bincount(np.concatenate(list(found.values()))).tolist() == [303, 303]
+        assert all(len(set(each)) == 1 for each in found.values())
+
+
 def test_between_other_stages(world, kind):
     edged = dc.Layout(1, halo=1)
     pipeline = dc.Pipeline(world).repeat(2, axis=0).reshard(ROWS, edged).tile(2)
@@ -99,6 +112,8 @@ def test_lengths_that_change_on_one_rank(world, last):
         (ROWS, dc.Layout(0, ranks=[0, 99]), ValueError, "the target of x, .* has rank 99, but the group's ranks"),
         (ROWS, dc.Layout(0, -2, ranks=[[0]], halo=[1, 0]), ValueError, "cuts axis -2 twice"),
         (dc.Layout(None), ROWS, ValueError, "needs the whole tensor's shape"),
+        (ROWS, dc.Layout(1, halo=2**62), ValueError, "the target of x, .* has halos that no array could hold"),
+        (ROWS, dc.Layout(1, halo=2**40, periodic=True), ValueError, "wraps round an axis of 5 more than 64 times"),
         (ROWS, None, ValueError, "x has no target"),
         (ROWS, "rows", TypeError, "target must be a Layout"),
         (dc.Layout(0, shape=(1, 5)), ROWS, dc.MismatchError, r"but its layout has shape \(1, 5\)"),

@@ -43,5 +43,24 @@ def test_what_fsdp2_makes_of_tensor_parallel_weights(world, device, data):
 
 def test_partial_sums_are_refused(world, device, data):
     x = DTensor.from_local(data(0, 2), DeviceMesh(device, range(world.size)), [Partial()])
-    with pytest.raises(ValueError, match="Partial"):
-        world.reshard(x, target=dc.Layout())
+    with pytest.raises(ValueError, match=r'x\["p"\]: .*Partial'):
+        world.reshard({"p": x}, target=dc.Layout())
+
+
+def test_buffers_beside_dtensors(world, device, data):
+    """A model's state has plain tensors too. Only they take the given layouts, also on ranks that pass no tree."""
+    wholes = {"w": data(0, 5, 7), "norm": {"mean": data(1, 3)}}
+    trainers, servers = [0], list(range(1, world.size))
+
+    def state(ranks, placement):
+        weight = spread(wholes["w"], DeviceMesh(device, ranks), placement)
+        return {"w": weight, "norm": {"mean": wholes["norm"]["mean"].clone()}} if world.rank in ranks else None
+
+    x, wanted = state(trainers, Shard(0)), state(servers, Shard(1))
+    out = wanted and {"w": torch.zeros_like(wanted["w"]), "norm": {"mean": torch.zeros_like(data(1, 3))}}
+    with pytest.raises(ValueError, match=r'x\["norm"\]\["mean"\] has no source: .* needs a Layout'):
+        world.reshard(x, out=out)
+    world.reshard(x, dc.Layout(ranks=trainers), dc.Layout(ranks=servers), out=out)
+    if out:
+        assert_close(out["w"].to_local(), wanted["w"].to_local())
+        assert_close(out["norm"], wholes["norm"])
