@@ -35,8 +35,10 @@ bool FirstAttempt::run(const Plan& plan, const Tensors& tensors, nb::handle gpu_
 std::shared_ptr<Plan> FirstAttempt::plan_and_run(Tensors& tensors, bool async) {
   if (tensors.failure || !may_start()) return nullptr;
   const Turn turn(wire_);
+  bool needs_descriptions = false;
   std::shared_ptr<Plan> plan = unless_it_fails(tensors, [&]() -> std::shared_ptr<Plan> {
     std::shared_ptr<Plan> found = planner_.expected(tensors);
+    needs_descriptions = !found && planner_.recipe(tensors);
     if (!found || (async && (found->device != kHost || !found->exchange->is_short()))) return nullptr;
     if (found->device != kHost) {
       if (found->gpu_launch.is_none()) return nullptr;
@@ -46,6 +48,8 @@ std::shared_ptr<Plan> FirstAttempt::plan_and_run(Tensors& tensors, bool async) {
   });
   if (plan && (!async || is_due(*plan)) && run(*plan, tensors, plan->gpu_launch)) return plan;
   tensors.drop_appended();
+  // A rank that has a plan is waiting in the header round. Refusing now lets both go through Python at the same time.
+  if (wire_ && needs_descriptions && !async) agree(*wire_, 0);
   return nullptr;
 }
 
