@@ -2,12 +2,13 @@
 
 import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
 import sys
 import time
-from functools import cache
+from functools import cache, wraps
 from types import TracebackType
 from typing import Any
 
@@ -76,10 +77,29 @@ def _leave() -> None:
         abort(code or 1)
 
 
+@waiting_at_exit()
 def _before_finalize(*_: Any) -> None:
     _leave()
     if exits:
         exits.finish()
+
+
+def _watch_finalize(mpi: Any) -> None:
+    """MPICH stops using its locks as MPI_Finalize begins, so distcomm's threads must be out of MPI before then."""
+    finalize = mpi.Finalize
+    # Any module may have imported the function already, under any name.
+    namespaces = [found for found in gc.get_referrers(finalize) if type(found) is dict and "__name__" in found]
+
+    @wraps(finalize)
+    def leave_and_finalize() -> None:
+        _before_finalize()
+        finalize()
+
+    mpi.Finalize = leave_and_finalize
+    for namespace in namespaces:
+        namespace.update({name: leave_and_finalize for name, value in list(namespace.items()) if value is finalize})
+    # Compiled code can call MPI_Finalize too. It begins by deleting this attribute, which is the earliest notice left.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_before_finalize), True)
 
 
 def _await_the_cause() -> None:
@@ -118,5 +138,4 @@ def install_hooks() -> None:
     exit_code.watch()
     atexit.register(_leave)
     os.register_at_fork(after_in_child=_in_child)
-    # MPI deletes this attribute first thing in a Finalize that the program calls itself.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_before_finalize), True)
+    _watch_finalize(mpi)

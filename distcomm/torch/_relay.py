@@ -12,7 +12,6 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,20 +37,6 @@ class _Connection:
     unwritten: bytearray = field(default_factory=bytearray)
     reading: bool = True  # until the socket's stream ends
     receiving: bool = True  # until the other relay's stream ends
-
-
-def _before_finalize(halt: Callable[[], None]) -> None:
-    """No other thread may be in MPI when the program finalises it: MPICH stops using its locks at that moment."""
-    mpi: Any = load_mpi()
-    finalize = mpi.Finalize
-
-    def halt_and_finalize() -> None:
-        halt()
-        finalize()
-
-    mpi.Finalize = halt_and_finalize
-    # The program may have imported the function already. MPI's own hook is a little late, but runs before `lifetime`'s.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: halt()), True)
 
 
 class Relay:
@@ -82,7 +67,8 @@ class Relay:
             members.abort_at_exit("the store's relay could not start")
             raise
         members.opened(self)
-        _before_finalize(self._halt)
+        # If compiled code finalises MPI, this runs ahead of `lifetime`'s attribute, whose calls are then unlocked.
+        self._mpi.COMM_SELF.Set_attr(self._mpi.Comm.Create_keyval(delete_fn=lambda *_: self._halt()), True)
 
     def close(self, reason: str = "") -> None:
         # The pytest plugin closes a test's groups without a reason. The relay must last until the process leaves.

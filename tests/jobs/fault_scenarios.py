@@ -140,11 +140,11 @@ def ends_normally(world):
     say("finished")
 
 
-def finalizes_mpi_itself(world):
+def finalizes_mpi_in_c(world):
     from mpi4py import MPI
 
     world.all_reduce(1, async_op=True).wait()
-    MPI.Finalize()
+    assert ctypes.CDLL(MPI.__file__).MPI_Finalize() == 0
     say("finished")
 
 

@@ -43,6 +43,26 @@ for leave in sys.argv[1:]:
     assert world.all_reduce(1) == 1
 """
 
+FINALIZE_WITH_WORK_PENDING = """
+import os
+import numpy as np
+from mpi4py import MPI
+from mpi4py.MPI import Finalize as end_mpi
+import distcomm as dc
+
+world = dc.init(transport="mpi")
+groups, ones, works = [world.split(0), world.split(0)], np.ones(1_000_000), []
+
+def report(*_):
+    os.write(1, b"done\\n" if all(work.done() for work in works) else b"pending\\n")
+
+# MPI_Finalize deletes the newest attribute first, so this one sees what MPI itself finds.
+MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=report), True)
+works += [group.all_reduce(ones, async_op=True) for group in groups for _ in range(8)]
+{finalize}()
+assert all((work.wait() == 2).all() for work in works)
+"""
+
 
 def one_rank_exits(folder, leaves, waits, first="", **options):
     script = write(folder / "script.py", ONE_RANK_EXITS.format(leaves=leaves, waits=waits, first=first))
@@ -89,6 +109,13 @@ def test_a_rank_may_wait_for_anothers_exit_handler(tmp_path):
     code, output = one_rank_exits(tmp_path, "world.close()", "world.close(); print(MPI.COMM_WORLD.recv())", first)
     # The launcher keeps the order of one rank's lines, but not the order between ranks.
     assert (code, sorted(output.splitlines())) == (0, ["bye", "leaving", "the peer finished"])
+
+
+@pytest.mark.parametrize(("finalize", "launcher"), [("MPI.Finalize", "distcomm"), ("end_mpi", "mpiexec")])
+def test_the_program_may_finalize_mpi_while_threads_use_it(finalize, launcher, tmp_path):
+    script = write(tmp_path / "script.py", FINALIZE_WITH_WORK_PENDING.format(finalize=finalize))
+    with Job(script, folder=tmp_path, launcher=launcher) as job:
+        assert (job.finish(), job.output) == (0, "done\n" * 2)
 
 
 def test_a_forked_child_keeps_its_exit_code(tmp_path):

@@ -157,8 +157,8 @@ def test_a_good_job_ends_quietly_without_closing(tmp_path, launcher, ranks):
     assert output == "finished\n" * ranks
 
 
-def test_the_program_may_finalize_mpi_itself(tmp_path):
-    assert_succeeds(tmp_path, "finalizes_mpi_itself")
+def test_compiled_code_may_finalize_mpi(tmp_path):
+    assert assert_succeeds(tmp_path, "finalizes_mpi_in_c") == "finished\n" * 2
 
 
 @transports

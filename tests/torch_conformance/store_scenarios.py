@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
+from mpi4py.MPI import Finalize
 
 import distcomm as dc
 import distcomm.torch
@@ -128,10 +129,15 @@ def outlive_rank_0():
 
 
 def finalize_in_the_script(imported="late"):
-    early = MPI.Finalize
+    def report(*_):
+        relays.extend(thread for thread in threading.enumerate() if "relay" in thread.name)
+
+    relays = []
     outlive_rank_0()
-    (early if imported == "early" else MPI.Finalize)()
-    time.sleep(0.2)  # A relay that was still running would now call MPI, which ends the process.
+    # MPI_Finalize deletes the newest attribute first, so this one sees what MPI itself finds.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=report), True)
+    (Finalize if imported == "early" else MPI.Finalize)()
+    assert not relays
 
 
 def exit_while_a_thread_waits():
