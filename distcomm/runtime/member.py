@@ -163,11 +163,10 @@ class Member:
         """
         if not self.has_left or self.wire.holder or not self.site.host.post.idle:
             return False
-        if not self._silent:
-            while self.before_last_note:
-                self.before_last_note.pop()()
-            self.messages_ended()
-        if not self.presence.settled():
+        while self.before_last_note:
+            self.before_last_note.pop()()
+        self.messages_ended()  # If another thread is sending the last note, this waits for it.
+        if not (self._silent and self.presence.settled()):
             return False
         if self.channel.unfinished and self._ended and not isinstance(self._ended, PeerError):
             _kept_for_good.append(self)

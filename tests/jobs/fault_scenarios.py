@@ -14,6 +14,7 @@ import numpy as np
 
 import distcomm as dc
 from distcomm import _native
+from distcomm.runtime.presence import Presence
 
 FOREVER = 600
 
@@ -153,6 +154,18 @@ def work_pending(world):
     if world.rank == 0:
         assert (work.wait() == world.size).all()
         say("finished")
+
+
+def last_note_is_slow(world):
+    """The thread that ends rank 0's last message is held up, as a busy machine may do, while the main thread exits."""
+    fall_silent = Presence.fall_silent
+    Presence.fall_silent = lambda presence: (time.sleep(0.3), fall_silent(presence))
+    if world.rank == 0:
+        world.send(np.ones(5_000_000), 1, async_op=True)
+    else:
+        time.sleep(0.3)
+        assert world.recv(0).all()
+    say("finished")
 
 
 def work_that_cannot_finish(world, call):

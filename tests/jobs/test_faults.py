@@ -166,6 +166,10 @@ def test_exit_drains_work_that_peers_wait_for(tmp_path, transport):
     assert_succeeds(tmp_path, "work_pending", transport=transport, finishers=1)
 
 
+def test_exit_waits_for_the_thread_that_ends_the_last_message(tmp_path):
+    assert_succeeds(tmp_path, "last_note_is_slow")
+
+
 @pytest.mark.parametrize("call", ["all_reduce", "recv"])
 def test_exit_with_work_that_cannot_finish(tmp_path, call):
     _, output = outcome(tmp_path, "work_that_cannot_finish", call)
