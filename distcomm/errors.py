@@ -40,13 +40,18 @@ class PeerOverflow(PeerError, OverflowError):
     """Another rank's is. Every rank can so catch an int that is too large as an OverflowError."""
 
 
+def print_error(line: str) -> None:
+    """The newline goes in the same write, or on an unbuffered stream another rank's output could come before it."""
+    with suppress(OSError, ValueError):  # The program may have closed the stream.
+        print(f"{line}\n", end="", file=sys.stderr)
+
+
 def warn(message: str) -> None:
     """Reports that a side task has failed. That must not end the call, even where warnings are errors."""
     try:
         warnings.warn(f"distcomm: {message}", RuntimeWarning, stacklevel=2)
     except RuntimeWarning as warning:
-        with suppress(OSError, ValueError):  # The program may have closed the stream.
-            print(warning, file=sys.stderr)
+        print_error(str(warning))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

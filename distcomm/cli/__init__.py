@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 from types import FrameType
 
-from distcomm.errors import DistcommError
+from distcomm.errors import DistcommError, print_error
 
 __all__ = ["main"]
 
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (DistcommError, OSError, ValueError) as error:
-        print(f"distcomm {args.command}: {error}", file=sys.stderr)
+        print_error(f"distcomm {args.command}: {error}")
         return 2
 
 

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 import distcomm._native as _native
-from distcomm.errors import PeerError
+from distcomm.errors import PeerError, print_error
 from distcomm.group import exit_code
 from distcomm.group.exits import Exits
 from distcomm.launcher import asked_to_stop, let_output_leave, load_mpi, waiting_at_exit
@@ -72,8 +72,7 @@ def _leave() -> None:
         abort(130)
     flush_timelines()
     if members.abort_reasons:
-        with contextlib.suppress(OSError, ValueError):  # The program may have closed the stream.
-            print(f"distcomm: ending the job, because {members.abort_reasons[0]}", file=sys.stderr)
+        print_error(f"distcomm: ending the job, because {members.abort_reasons[0]}")
         abort(code or 1)
 
 

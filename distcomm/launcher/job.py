@@ -9,12 +9,12 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
+from distcomm.errors import print_error
 from distcomm.launcher import messages, signals
 from distcomm.launcher.errands import read_survey
 from distcomm.launcher.hosts import place
@@ -54,7 +54,7 @@ def launch(
             output = survey.communicate(timeout=timeout)[0].decode(errors="replace")
         layout = read_survey(output, ranks)
     if layout is None:
-        print(f"{output}distcomm: mpiexec could not start a process for every rank", file=sys.stderr)
+        print_error(f"{output}distcomm: mpiexec could not start a process for every rank")
         return shell_code(survey.returncode) or 1
 
     name, caught = secrets.token_hex(8), list[int]()
@@ -127,8 +127,7 @@ class _Job:
         self._relay.join(None if patient and not self._verdict.interrupted else GRACE_SECONDS)
         self._tick(0)
         if explanation := self._verdict.explanation():
-            with contextlib.suppress(OSError):
-                print(f"distcomm: the job failed, because {explanation}", file=sys.stderr)
+            print_error(f"distcomm: the job failed, because {explanation}")
         if (code := self._verdict.code()) is not None:
             return code
         return int(not self._verdict.all_exited) if own_code is None else shell_code(own_code)

@@ -1,5 +1,6 @@
 """What a failing rank printed last reaches the user, however slowly the launcher reads."""
 
+import socket
 import subprocess
 import sys
 
@@ -78,3 +79,12 @@ def test_a_reader_that_never_reads_does_not_hold_the_rank():
         finally:
             rank.kill()
         assert rank.stdout.read() == b"unread\n"
+
+
+def test_a_warning_is_one_write_so_that_no_other_rank_can_cut_in():
+    script = "import distcomm, threading; threading.stack_size(1 << 46); distcomm.Pipeline().tile(2)(1, async_op=True)"
+    reader, writer = socket.socketpair(type=socket.SOCK_DGRAM)  # It keeps the writes apart.
+    with reader, writer:
+        subprocess.run([sys.executable, "-u", "-Werror::RuntimeWarning", "-c", script], stderr=writer, timeout=60)
+        first = reader.recv(4096, socket.MSG_DONTWAIT)
+    assert first == b"distcomm: a background thread cannot be started, so this async call is made at once\n"
