@@ -172,8 +172,8 @@ class Worker:
         if not self._started:
             try:
                 threading.Thread(target=self._serve, name=OWN_THREAD, daemon=True).start()
-            except (RuntimeError, MemoryError) as error:
-                # A handler's exception can leave a lock of `threading` unheld, whose release then raises in its place.
+            except Exception as error:
+                # When a signal handler raises inside `threading`, the clean-up there can fail and raise in its place.
                 for cause in (error, error.__context__):
                     if cause and raised_by_handler(cause):
                         raise cause from None

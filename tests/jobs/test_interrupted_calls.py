@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.commands import write
 from support.jobs import Job
 
 NESTED = """
@@ -38,6 +39,38 @@ except dc.PeerError as error:
     print("error:", error)
 """
 
+WHILE_A_THREAD_STARTS = """
+import itertools, signal, sys, threading, time
+import distcomm as dc
+
+def handler(*_):
+    raise TimeoutError("a signal")
+
+def signal_at(point):
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        here = frame.f_code.co_filename == threading.__file__ and event in ("call", "c_return")
+        if here and next(points) == point:
+            time.sleep(0.01)  # The new thread gets ahead.
+            signal.raise_signal(signal.SIGUSR1)
+
+    sys.setprofile(profile)
+
+signal.signal(signal.SIGUSR1, handler)
+for point in itertools.count():
+    with dc.init() as world:
+        signal_at(point)
+        try:
+            world.sendrecv(1, 0, 0, async_op=True).wait()
+        except TimeoutError:
+            assert world.sendrecv(2, 0, 0, async_op=True).wait() == 2
+        else:
+            assert sys.getprofile(), "the exception was dropped"  # Python removes a profiler that has raised.
+            break
+print(point, "points")
+"""
+
 
 @pytest.mark.parametrize("transport", ["shm", "mpi"], ids="over {}".format)
 def test_an_exception_reaches_the_caller_and_leaves_the_group_in_step_or_lost(tmp_path, transport):
@@ -47,6 +80,12 @@ def test_an_exception_reaches_the_caller_and_leaves_the_group_in_step_or_lost(tm
         assert job.finish(120) == 0, job.output
     counts = [list(map(int, found)) for found in re.findall(r"(\d+) in step, (\d+) lost", job.output)]
     assert len(counts) == 2 and all(in_step and lost for in_step, lost in counts), job.output
+
+
+def test_an_exception_reaches_the_caller_from_every_point_of_a_threads_start(tmp_path):
+    with Job(write(tmp_path / "script.py", WHILE_A_THREAD_STARTS), folder=tmp_path, launcher="python") as job:
+        assert job.finish() == 0, job.output
+    assert int(re.search(r"(\d+) points", job.output)[1]) > 10
 
 
 @pytest.mark.parametrize("nested", ["collective", "async", "message", "close"])
