@@ -1,4 +1,4 @@
-// Walks the parts of a sum, and the copies in each, as distcomm/plan/runs.py orders them.
+// Walks the parts of a sum, and the copies in each, as copy/sum_table.h orders them.
 #pragma once
 
 #include <algorithm>

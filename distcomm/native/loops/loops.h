@@ -57,7 +57,7 @@ using FindFold = Folds(Op op, Number from, Number to);
 constexpr int kMostLanes = 8;
 using AddCopies = void(char* totals, const char* src, const int64_t* offsets, int64_t count, int64_t length,
                        Dim copies);
-// Adds to element i of `totals` one part's sum, as in distcomm/plan/runs.py. Its copies lie end to end in each of the
+// Adds to element i of `totals` one part's sum, as in copy/sum_table.h. Its copies lie end to end in each of the
 // lines from src + offsets[i] on, and have 8 or 32 subtotals.
 using AddLines = void(char* totals, const char* src, const int64_t* offsets, int64_t count, Dim lines, int64_t copies,
                       int subtotals);
