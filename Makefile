@@ -111,7 +111,7 @@ gpu-unit: gpu-present
 	$(USE) $(PYTEST) $(ON_GPU) tests/unit
 
 gpu-jobs: gpu-present
-	$(USE) $(PYTEST) $(ON_GPU) tests/jobs tests/torch_backend
+	$(USE) $(PYTEST) $(ON_GPU) tests/jobs tests/torch_backend tests/torch_conformance
 
 gpu-gradients: gpu-present
 	$(RUN) -n 2 $(PYTEST) --with-mpi $(ON_GPU) tests/autodiff/test_gradients.py

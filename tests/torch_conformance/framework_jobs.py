@@ -8,36 +8,47 @@ import sys
 import torch
 import torch.distributed as dist
 
+ON_CPU = not torch.cuda.is_available()
+
 
 def report(**results):
     place = {"backend": dist.get_backend(), "ranks": dist.get_world_size()}
     os.write(1, f"\nREPORT {json.dumps(place | results)}\n".encode())
 
 
-def trainer():
+def share_one_gpu():
+    """Accelerate takes a rank's local number for that of its GPU, in DDP's arguments and in barriers."""
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+    barrier = dist.barrier
+    dist.barrier = lambda *given, device_ids=None, **options: barrier(*given, **options)
+
+
+def trainer(backend=None):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
     set_seed(0)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=2, n_head=2))
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(64, (38, 16))]
     options = {"max_steps": 6, "logging_steps": 1, "save_steps": 3, "per_device_train_batch_size": 4}
-    arguments = TrainingArguments("trained", use_cpu=True, report_to=[], disable_tqdm=True, **options)
+    options["ddp_backend"] = backend
+    arguments = TrainingArguments("trained", use_cpu=ON_CPU, report_to=[], disable_tqdm=True, **options)
     run = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:13])
     run.train()
     losses = [entry["loss"] for entry in run.state.log_history if "loss" in entry]
-    report(losses=losses, evaluated=run.evaluate()["eval_loss"], saved=sorted(os.listdir("trained")))
+    evaluated, saved = run.evaluate()["eval_loss"], sorted(os.listdir("trained"))
+    report(losses=losses, evaluated=evaluated, saved=saved, device=model.device.type)
 
 
 def accelerate():
     from accelerate import PartialState
 
-    PartialState(cpu=True)  # Otherwise each script takes itself for the only process.
+    state = PartialState(cpu=ON_CPU)  # Otherwise each script takes itself for the only process.
     destroy, dist.destroy_process_group = dist.destroy_process_group, lambda *_: None
     passed = []
     for name in ("test_ops", "test_sync", "test_script"):
         runpy.run_module(f"accelerate.test_utils.scripts.{name}", run_name="__main__")
         passed.append(name)
-    report(passed=passed)
+    report(passed=passed, device=state.device.type)
     destroy()
 
 
@@ -81,4 +92,6 @@ def plain(backend):
 
 
 if __name__ == "__main__":
+    if not ON_CPU:
+        share_one_gpu()
     globals()[sys.argv[1]](*sys.argv[2:])
