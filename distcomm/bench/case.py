@@ -38,6 +38,7 @@ class Case:
     floor: Call | None = None
     net_of_floor: bool = False  # report the time that each contender adds to the floor's
     meter: Meter | None = None
+    self_timed: bool = False  # Each contender's call returns the seconds that count.
 
 
 class Skip(Exception):

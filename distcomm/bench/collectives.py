@@ -82,7 +82,7 @@ class Exchange:
         return partial(job.comm.Sendrecv, sent, after, recvbuf=received, source=before)
 
 
-def _call(
+def as_written(
     world: dc.Group, collective: str, inputs: list[Array], outputs: list[Array] | None, bound: bool = False
 ) -> Call:
     """The call as a user writes it: a single tensor is passed bare."""
@@ -139,7 +139,7 @@ def ordinary(
 ) -> Case:
     exchange = Exchange(job, collective, shapes, dtype)
     work = job, collective, exchange.inputs, exchange.outputs
-    contenders = [Contender("distcomm", _call(job.world, *work[1:], bound)), _per_tensor(*work)]
+    contenders = [Contender("distcomm", as_written(job.world, *work[1:], bound)), _per_tensor(*work)]
     if len(shapes) > 1:
         contenders.append(_concatenated(*work))
     if torch_peers and not job.cuda:
@@ -151,7 +151,7 @@ def strided(job: Job, collective: str, layout: str, rows: int, columns: int) -> 
     exchange = Exchange(job, collective, [(rows * job.size, columns)])
     view = laid_out(exchange.inputs[0].reshape(-1, columns), layout)
     return exchange.case(
-        Contender("distcomm", _call(job.world, collective, [view], exchange.outputs)),
+        Contender("distcomm", as_written(job.world, collective, [view], exchange.outputs)),
         _per_tensor(job, collective, [view], exchange.outputs),
     )
 
@@ -159,7 +159,7 @@ def strided(job: Job, collective: str, layout: str, rows: int, columns: int) -> 
 def allocating(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:
     exchange = Exchange(job, collective, shapes)
     return exchange.case(
-        Contender("distcomm", _call(job.world, collective, exchange.inputs, None), allocates=True),
+        Contender("distcomm", as_written(job.world, collective, exchange.inputs, None), allocates=True),
         _per_tensor(job, collective, exchange.inputs, exchange.outputs, allocates=True),
     )
 
@@ -173,7 +173,7 @@ def peak_memory(job: Job, collective: str, shapes: Sequence[Shape], transport: s
     @cache
     def on_new_group() -> Call:  # opened inside the first call, so that the meter sees the transport's buffers
         world = job.cleanup.enter_context(dc.init(transport=transport))
-        return _call(world, collective, exchange.inputs, exchange.outputs)
+        return as_written(world, collective, exchange.inputs, exchange.outputs)
 
     ours = Contender("distcomm", lambda: on_new_group()(), reset=exchange.restart_in_place if in_place else None)
     return replace(exchange.case(ours, floor=False), meter=EXTRA_MEMORY)
@@ -193,8 +193,8 @@ def torch_lists(job: Job, collective: str, shapes: Sequence[Shape]) -> Case:
     exchange = Exchange(job, collective, shapes)
     inputs, outputs = ([job.as_torch(x) for x in side] for side in (exchange.inputs, exchange.outputs))
     return exchange.case(
-        Contender("distcomm", _call(job.world, collective, inputs, outputs)),
-        Contender("distcomm on NumPy", _call(job.world, collective, exchange.inputs, exchange.outputs)),
+        Contender("distcomm", as_written(job.world, collective, inputs, outputs)),
+        Contender("distcomm on NumPy", as_written(job.world, collective, exchange.inputs, exchange.outputs)),
     )
 
 

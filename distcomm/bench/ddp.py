@@ -6,39 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.nn import functional
 
 from distcomm.bench.case import Call, Case, Contender, bus_factor
+from distcomm.bench.gpt2 import Gpt2
 from distcomm.bench.job import Job
-from distcomm.bench.workloads import CONTEXT, VOCABULARY, WIDTH
+from distcomm.bench.workloads import VOCABULARY
 
-LAYERS, HEADS = 6, 12
+LAYERS = 6  # as in DistilGPT-2
 TOKENS = 32  # few, so that the noise of the computation does not drown the communication
-
-
-class DistilGpt2(nn.Module):
-    """DistilGPT-2's architecture, without dropout, so that every step has the same gradients."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.words, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0.0, "gelu", batch_first=True, norm_first=True)
-            for _ in range(LAYERS)
-        )
-        self.norm = nn.LayerNorm(WIDTH)
-        for embedding in (self.words, self.positions):
-            nn.init.normal_(embedding.weight, std=0.02)  # the default gives subnormal probabilities, which are slow
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The loss of predicting each next token."""
-        length = tokens.shape[1] - 1
-        hidden = self.words(tokens[:, :-1]) + self.positions(torch.arange(length))
-        mask = nn.Transformer.generate_square_subsequent_mask(length)
-        for block in self.blocks:
-            hidden = block(hidden, mask, is_causal=True)
-        logits = functional.linear(self.norm(hidden), self.words.weight)
-        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 def _step(model: nn.Module, tokens: torch.Tensor) -> Call:
@@ -53,7 +28,7 @@ def _step(model: nn.Module, tokens: torch.Tensor) -> Call:
 def training_step(job: Job) -> Case:
     job.require_memory(5 * 10**9)
     torch.manual_seed(0)
-    model = DistilGpt2()
+    model = Gpt2(LAYERS)
     tokens = torch.randint(VOCABULARY, (job.size, TOKENS + 1))
     expected = _step(copy.deepcopy(model), tokens)()  # one process on the whole batch
 

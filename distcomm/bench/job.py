@@ -78,6 +78,17 @@ class Job:
             return None
 
     @cached_property
+    def nccl(self) -> Any:
+        """PyTorch's NCCL process group, or None."""
+        if not (self.cuda and self.torch and self.hosts == 1):
+            return None
+        if self.size > self.torch.cuda.device_count():
+            self.notes.append("NCCL is left out: it refuses ranks that share a GPU.")
+            return None
+        self.torch.cuda.set_device(self.device.xp.cuda.Device().id)
+        return self.dist.new_group(backend="nccl")
+
+    @cached_property
     def deepspeed(self) -> deepspeed_peer.DeepSpeed | None:
         if not self.torch or self.hosts > 1:
             return None
@@ -93,7 +104,8 @@ class Job:
         return peer
 
     def process_groups(self) -> dict[str, Any]:
-        return {"distcomm": self.dist.group.WORLD, **({"gloo": self.gloo} if self.gloo else {})}
+        groups = {"distcomm": self.dist.group.WORLD, "NCCL": self.nccl, "gloo": self.gloo}
+        return {name: group for name, group in groups.items() if group}
 
     def as_torch(self, x: Array) -> Array:
         """A tensor on the same memory. It goes by way of integers because NumPy cannot export bfloat16."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from distcomm.bench import (
     collectives,
+    gpu_queues,
     gradients,
     irregular,
     kernels,
@@ -298,6 +299,27 @@ def _gpu_models() -> Iterator[Entry]:
         yield from _each_collective(name, collectives.ordinary, WORKLOADS[name](), headline=name == "resnet50")
 
 
+def _gpu_queues() -> Iterator[Entry]:
+    yield _entry("host time of all_reduce behind a kernel", gpu_queues.behind_a_kernel, WORKLOADS["one_4k"]())
+    for name in ("one_4k", "one_1m"):
+        yield _entry(f"{name} all_reduce back to back", gpu_queues.back_to_back, "all_reduce", WORKLOADS[name]())
+    yield from _each_collective("back to back resnet50", gpu_queues.back_to_back, resnet50())
+    yield _entry("all_to_all of 16MB with new sizes", gpu_queues.new_sizes, 4_000_000)
+    yield _entry("host time of concat of 16 new shapes", gpu_queues.new_concat, 16, 64, local=True)
+
+
+def _gpu_step(job: Job, name: str) -> Case:
+    job.require_torch()
+    from distcomm.bench.gpu_steps import STEPS
+
+    return STEPS[name](job)
+
+
+def _gpu_training() -> Iterator[Entry]:
+    for name in ("decode", "DDP step", "FSDP2 step"):
+        yield _entry(name, _gpu_step, name, headline=name == "DDP step")
+
+
 SUITES: dict[str, dict[str, Callable[[], Iterator[Entry]]]] = {
     "cpu": {
         "memory": _memory,  # first, before other suites have grown MPI's own pools
@@ -320,5 +342,7 @@ SUITES: dict[str, dict[str, Callable[[], Iterator[Entry]]]] = {
         "sweep": _sweep,
         "cliffs": _awkward_tensors,
         "resharding": _rows_to_columns,
+        "queues": _gpu_queues,
+        "training": _gpu_training,
     },
 }

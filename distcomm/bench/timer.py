@@ -88,9 +88,9 @@ def measure(case: Case, team: Team, effort: Effort, finished: Callable[[Call], C
             break
         # A call's time depends on what the one before left in the cache, so none always follows the same one.
         order = random.Random(turn).sample(running, len(running))
-        mine = [_sample(call, timing.calls_per_sample, team) for timing, call in order]
+        mine = [_sample(call, timing.calls_per_sample, team, case.self_timed) for timing, call in order]
         for (timing, _), *by_rank in zip(order, *team.all_gather_object(mine), strict=True):
-            timing.record(max(by_rank))
+            (timing.samples.append if case.self_timed else timing.record)(max(by_rank))
             spent += max(by_rank)
         dropped = _hopeless(timings[1:], effort)
         running = [(timing, call) for timing, call in running if timing.name not in dropped]
@@ -125,10 +125,12 @@ def _try_out(case: Case, contender: Contender, call: Call, team: Team) -> Timing
     return timing
 
 
-def _sample(call: Call, calls: int, team: Team) -> float:
+def _sample(call: Call, calls: int, team: Team, self_timed: bool) -> float:
     if calls > 1:
         call()  # the contender before left its own data in the caches
     team.barrier()
+    if self_timed:
+        return float(call())
     start = time.perf_counter()
     for _ in repeat(None, calls):
         call()

@@ -1,145 +1,181 @@
-"""Runs a schedule on GPU memory: packs, posts and folds, tick by tick as native/exchange/exchange.h describes.
+"""Turns a schedule into what a GPU does: it packs, posts and folds, tick by tick as native/exchange/exchange.h says.
 
 Staging memory never moves, so each tick's tables are built once, with its addresses written into them.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import distcomm._native as _native
 from distcomm.dtypes import DTYPES, element_size
 from distcomm.gpu import tables
-from distcomm.gpu.links.link import Link, Message
-from distcomm.gpu.runs import Run, read_run
-from distcomm.gpu.streams import cupy_stream
+from distcomm.gpu.links.link import Link, Message, Move, Party, Reduction, Script
+from distcomm.gpu.tables import Table
 from distcomm.plan.collectives import Traffic
 from distcomm.schedules.choice import SMALL_LANE
-from distcomm.schedules.routes import FROM_INBOX, FROM_INPUT, Route, RoutedStep, routed
+from distcomm.schedules.routes import FROM_INBOX, FROM_INPUT, Receive, Route, RoutedStep, routed
 from distcomm.schedules.steps import INPUT, PARTIAL, RESULT
 
 _INBOX, _PACKED, _FOLDED = 1, 2, 3  # banks
 _ALIGNMENT = 256
 _SUMMABLE = {DTYPES[name].element: name for name in ("float32", "float64")}
+_OWN_INPUT = [(FROM_INPUT, 0)]
 
-Action = Callable[[tables.Addresses, int], object]
+
+class Course(NamedTuple):
+    """This rank's part in an exchange. The last fields are as in a Schedule."""
+
+    name: str
+    party: Party
+    route: Route
+    lanes: int = 1
+    width: int = 1
+    recut: bool = False
+    forms: tuple[int, ...] = (INPUT,)
+    op: int = 0
+    divisor: int = 1
+    link_reduces: bool = False
+
+
+def collective_course(name: str, plan: _native.Plan, traffic: Traffic, link: Link) -> Course:
+    loads, fold, rank = plan.gpu_loads(), traffic.step.fold, link.channel.rank
+    op, divisor = (fold.op, fold.divisor) if fold else (0, 1)
+    if (
+        link.reduces
+        and traffic.pattern in ("all_reduce", "reduce_scatter")
+        and (fold and fold.name) in ("sum", "mean")
+        and all(elements[PARTIAL] in _SUMMABLE for elements, _ in loads)
+    ):
+        lanes = link.channel.size if traffic.pattern == "reduce_scatter" else 1
+        route = _around_reduction(lanes, rank)
+        return Course(
+            name, link.group, route, lanes, lanes, False, (INPUT, PARTIAL, RESULT), op, divisor, link_reduces=True
+        )
+    large = sum(longest * element_size(elements[INPUT]) for elements, longest in loads) > SMALL_LANE
+    schedule, route = routed(traffic.pattern, link.topology, traffic.root, large, ordered=True, rank=rank)
+    forms = (*schedule.forms, RESULT)
+    return Course(name, link.group, route, schedule.lanes, schedule.width, schedule.recut, forms, op, divisor)
 
 
 def _around_reduction(lanes: int, rank: int) -> Route:
     """Widens every lane into the outbox; after the link's own sum, rounds this rank's lane out of the inbox."""
-    steps = [RoutedStep(0, lane, [(FROM_INPUT, 0)], INPUT, PARTIAL, False, lane, False, []) for lane in range(lanes)]
+    steps = [RoutedStep(0, lane, _OWN_INPUT, INPUT, PARTIAL, False, lane, False, []) for lane in range(lanes)]
     return Route([*steps, RoutedStep(1, rank % lanes, [(FROM_INBOX, 0)], PARTIAL, RESULT, True, -1, False, [])], [], 2)
 
 
-class GpuExchange:
-    def __init__(self, plan: _native.Plan, traffic: Traffic, link: Link) -> None:
-        self._link, self._digest = link, plan.digest
-        self._actions = _Scheduler(plan, traffic, link).actions
+def message_course(link: Link, peer: int, sends: bool) -> Course:
+    rank, island_of = link.channel.rank, link.topology.island_of
+    ranks, is_local = (min(rank, peer), max(rank, peer)), island_of[rank] == island_of[peer]
+    if sends:
+        step = RoutedStep(0, 0, _OWN_INPUT, INPUT, INPUT, False, 0, is_local, [] if is_local else [peer])
+        return Course("send", Party(ranks, (peer,), ()), Route([step], [], 2))
+    step = RoutedStep(1, 0, [(peer if is_local else FROM_INBOX, 0)], INPUT, INPUT, True, -1, False, [])
+    receives = [] if is_local else [Receive(0, 0, peer, INPUT, True)]
+    return Course("recv", Party(ranks, (), (peer,)), Route([step], receives, 2))
 
-    def run(self, addresses: tables.Addresses, stream: int) -> bool:
-        """False if the header round failed; no output has been touched then."""
-        if not self._link.wire.agree(self._digest):
-            return False
-        with cupy_stream(stream), self._link.turn():
-            for action in self._actions:
-                action(addresses, stream)
-        return True
+
+def write_script(
+    plan: _native.Plan, course: Course, link: Link, first_bank: int, before: list[Table], after: list[Table]
+) -> Script:
+    """`before` and `after` are the tables of the plan's own passes."""
+    scheduler = _Scheduler(plan, course, link, first_bank)
+    ticks = [scheduler.plan_tick(tick) for tick in range(scheduler.ticks)]
+    moves = [scheduler.plan_move(tick, sends) for tick, (_, sends) in enumerate(ticks[:-1])]
+    launches = [before, *(launched for launched, _ in ticks), after]
+    return Script(course.name, course.party, launches, link.steps(moves, course.party, first_bank))
+
+
+class _Chunk(NamedTuple):
+    batch: _native.Batch
+    round: int
+    lane: int
+    elements: int
 
 
 class _Scheduler:
-    """Works out an exchange's launches and moves, in their order."""
+    """Works out an exchange's launches and moves."""
 
-    def __init__(self, plan: _native.Plan, traffic: Traffic, link: Link) -> None:
-        self._plan, self._link = plan, link
-        loads, fold, rank = plan.gpu_loads(), traffic.step.fold, link.channel.rank
-        self._op, self._divisor = (fold.op, fold.divisor) if fold else (0, 1)
-        large = sum(longest * element_size(elements[INPUT]) for elements, longest in loads) > SMALL_LANE
-        schedule, route = routed(traffic.pattern, link.topology, traffic.root, large, ordered=True, rank=rank)
-        lanes, width, recut, forms = schedule.lanes, schedule.width, schedule.recut, (*schedule.forms, RESULT)
-        self._link_reduces = (
-            link.reduces
-            and traffic.pattern in ("all_reduce", "reduce_scatter")
-            and (fold and fold.name) in ("sum", "mean")
-            and all(elements[PARTIAL] in _SUMMABLE for elements, _ in loads)
-        )
-        if self._link_reduces:
-            lanes = width = link.channel.size if traffic.pattern == "reduce_scatter" else 1
-            route, recut, forms = _around_reduction(lanes, rank), False, (INPUT, PARTIAL, RESULT)
-        self._lanes = lanes
-        most = max(longest * element_size(elements[form]) for elements, longest in loads for form in forms)
-        self._slot_bytes = min(link.bank_bytes // width // _ALIGNMENT, -(-most // _ALIGNMENT)) * _ALIGNMENT
-        batches = plan.gpu_batches(lanes, recut, forms, self._slot_bytes)
+    def __init__(self, plan: _native.Plan, course: Course, link: Link, first_bank: int) -> None:
+        self._plan, self._course, self._link, self._first_bank = plan, course, link, first_bank
+        loads = plan.gpu_loads()
+        most = max(longest * element_size(elements[form]) for elements, longest in loads for form in course.forms)
+        self._slot_bytes = min(link.bank_bytes // course.width // _ALIGNMENT, -(-most // _ALIGNMENT)) * _ALIGNMENT
+        batches = plan.gpu_batches(course.lanes, course.recut, course.forms, self._slot_bytes)
         self._rounds = [(batch, round) for batch in batches for round in range(batch.rounds)]
-        self.actions: list[Action] = []
-        ticks = len(self._rounds) + route.stages - 1
-        for tick in range(ticks):
-            sends = self._plan_steps(route, tick)
-            if tick < ticks - 1:
-                self._plan_move(route, tick, sends)
+        self.ticks = len(self._rounds) + course.route.stages - 1
 
-    def _chunk(self, tick: int, stage: int, lane: int) -> tuple[_native.Batch, int, int] | None:
-        """The batch, the round within it and the number of elements, if there are any."""
+    def _chunk(self, tick: int, stage: int, lane: int) -> _Chunk | None:
         if not 0 <= tick - stage < len(self._rounds):
             return None
         batch, round = self._rounds[tick - stage]
         count = batch.count(round, lane)
-        return (batch, round, count) if count else None
+        return _Chunk(batch, round, lane, count) if count else None
 
-    def _runs(self, batch: _native.Batch, lane: int, round: int, address: int, packs: bool) -> list[Run]:
+    def _pass(self, chunk: _Chunk, address: int, packs: bool) -> _native.Pass:
         """Packs a chunk to `address`, or unpacks it from there."""
-        return list(
-            map(read_run, self._plan.chunk_pass(batch, round, lane, packs, tables.ABSOLUTE, address).gpu_runs())
-        )
+        return self._plan.chunk_pass(chunk.batch, chunk.round, chunk.lane, packs, tables.ABSOLUTE, address)
 
-    def _copy(self, runs: list[Run]) -> None:
-        if runs:
-            self.actions.append(tables.copy_table(runs).run)
+    def _outbox(self, tick: int, slot: int, rank: int | None = None) -> int:
+        return self._link.outbox(self._first_bank + tick, rank) + slot * self._slot_bytes
 
-    def _plan_steps(self, route: Route, tick: int) -> list[Message]:
-        link, sends = self._link, []
-        independent: list[Run] = []  # copies that one launch can do
-        for step in route.steps:
+    def _inbox(self, slot: int) -> int:
+        return self._link.bank(_INBOX) + slot * self._slot_bytes
+
+    def _packed_before(self, step: RoutedStep, tick: int, folds: bool) -> int | None:
+        """Where the step's own input lies, if the last tick has sent it. That spares packing it again."""
+        if not folds and self._outbox(tick, 0) == self._outbox(tick - 1, 0):
+            return None  # The launch that would read it also packs the next chunk there.
+        for sent in self._course.route.steps:
+            if (sent.stage, sent.lane, sent.sources) == (step.stage - 1, step.lane, _OWN_INPUT):
+                return self._outbox(tick - 1, sent.slot) if sent.slot >= 0 and not sent.folds else None
+        return None
+
+    def plan_tick(self, tick: int) -> tuple[list[Table], list[Message]]:
+        link, course, sends = self._link, self._course, []
+        launches: list[Table | None] = []
+        passes: list[_native.Pass] = []  # These and the next are independent, so one launch does them all.
+        moves: list[tuple[int, int, int]] = []
+        for step in course.route.steps:
             if not (chunk := self._chunk(tick, step.stage, step.lane)):
                 continue
-            batch, round, count = chunk
-            nbytes = count * element_size(batch.elements[step.writes])
-            slot = link.outbox(tick) + step.slot * self._slot_bytes if step.slot >= 0 else 0
+            elements = chunk.batch.elements
+            reads, writes = elements[step.reads], elements[step.writes]
+            nbytes = chunk.elements * element_size(writes)
+            slot = self._outbox(tick, step.slot) if step.slot >= 0 else 0
             sends += [Message(slot, nbytes, peer) for peer in step.remote]
-            folds = len(step.sources) > 1 or batch.elements[step.reads] != batch.elements[step.writes]
-            folds |= step.folds and step.writes == RESULT
+            folds = len(step.sources) > 1 or reads != writes or (step.folds and step.writes == RESULT)
             sources = []
-            for local_rank, number in step.sources:
-                if local_rank != FROM_INPUT:
-                    bank = link.bank(_INBOX) if local_rank == FROM_INBOX else link.outbox(tick - 1, local_rank)
-                    sources.append(bank + number * self._slot_bytes)
+            for rank, number in step.sources:
+                if rank != FROM_INPUT:
+                    sources.append(self._inbox(number) if rank == FROM_INBOX else self._outbox(tick - 1, number, rank))
                 elif slot and not folds:
                     sources.append(slot)
-                    independent += self._runs(batch, step.lane, round, slot, packs=True)
+                    passes.append(self._pass(chunk, slot, packs=True))
+                elif packed := self._packed_before(step, tick, folds):
+                    sources.append(packed)
                 else:
                     sources.append(link.bank(_PACKED))
-                    self._copy(self._runs(batch, step.lane, round, link.bank(_PACKED), packs=True))
+                    launches.append(tables.copy_table([self._pass(chunk, link.bank(_PACKED), packs=True)]))
             result = sources[0]
             if folds:
-                result, divisor = slot or link.bank(_FOLDED), self._divisor if step.writes == RESULT else 1
-                elements = batch.elements[step.reads], batch.elements[step.writes]
-                self.actions.append(tables.fold_table(result, sources, count, self._op, *elements, divisor).run)
+                result, divisor = slot or link.bank(_FOLDED), course.divisor if step.writes == RESULT else 1
+                launches.append(tables.fold_table(result, sources, chunk.elements, course.op, reads, writes, divisor))
             elif slot and slot != result:
-                independent.append(Run(tables.ABSOLUTE, tables.ABSOLUTE, result, slot, 1, 1, ((nbytes, 1, 1),)))
-            if step.keep:  # at most one step of a tick leaves what it keeps in the last two banks
-                independent += self._runs(batch, step.lane, round, result, packs=False)
-        self._copy(independent)
-        return sends
+                moves.append((result, slot, nbytes))
+            if step.keep:  # At most one step of a tick leaves what it keeps in the last two banks.
+                passes.append(self._pass(chunk, result, packs=False))
+        launches.append(tables.copy_table(passes, moves))
+        return [table for table in launches if table], sends
 
-    def _plan_move(self, route: Route, tick: int, sends: list[Message]) -> None:
-        link = self._link
-        if self._link_reduces:
-            batch, _ = self._rounds[tick]
-            count = self._slot_bytes // element_size(batch.elements[PARTIAL])
-            move = partial(link.reduce, _SUMMABLE[batch.elements[PARTIAL]], count, self._lanes > 1)
-        else:
-            receives = []
-            for number, receive in enumerate(route.receives):
-                if chunk := self._chunk(tick, receive.stage, receive.lane):
-                    nbytes = chunk[2] * element_size(chunk[0].elements[receive.form])
-                    receives.append(Message(link.bank(_INBOX) + number * self._slot_bytes, nbytes, receive.peer))
-            move = partial(link.move, sends, receives)  # type: ignore[assignment, unused-ignore]
-        self.actions.append(lambda *_: move())
+    def plan_move(self, tick: int, sends: Sequence[Message]) -> Move:
+        course = self._course
+        if course.link_reduces:
+            partial = self._rounds[tick][0].elements[PARTIAL]
+            count = self._slot_bytes // element_size(partial)
+            return Move((), (), Reduction(_SUMMABLE[partial], count, course.lanes > 1))
+        receives = []
+        for number, receive in enumerate(course.route.receives):
+            if chunk := self._chunk(tick, receive.stage, receive.lane):
+                nbytes = chunk.elements * element_size(chunk.batch.elements[receive.form])
+                receives.append(Message(self._inbox(number), nbytes, receive.peer))
+        return Move(sends, receives)

@@ -4,93 +4,140 @@ from collections.abc import Callable
 from functools import partial
 
 import distcomm._native as _native
-from distcomm.gpu.executor import GpuExchange
-from distcomm.gpu.streams import Placement, current_stream
+from distcomm.gpu.executor import Course, write_script
+from distcomm.gpu.graphs import Capture, is_capturing
+from distcomm.gpu.links.link import Link, Script
+from distcomm.gpu.streams import Placement, cupy_stream, needs_holding
 from distcomm.gpu.tables import Addresses, Table, table_of
-from distcomm.tensors.gpu_memory import release_finished
+from distcomm.tensors import gpu_memory
 
 _MAX_PLACEMENTS = 8
 
-Launch = Callable[[bytes], bool]  # It takes the packed addresses, and gives whether it has run the call.
+Launch = Callable[..., bool]  # native/route/first_attempt.cpp calls it.
 
 
 class GpuProgram:
     """The plan owns it. So it must not refer to the plan, since Python cannot collect a cycle through C++."""
 
-    def __init__(self, plan: _native.Plan) -> None:
+    link: Link | None = None  # A collective gets these once the group has a link.
+    _course: Course
+    _trusts_streams = False
+    _residents: tuple[Addresses, ...] = ()
+
+    def __init__(self, plan: _native.Plan, placement: Placement) -> None:
+        """The plan's GPU is current."""
         before, after = plan.before, plan.after
-        self.placement = Placement(plan.device, cupy=plan.gpu_has_cupy, torch=plan.gpu_has_torch)
-        self.exchange: GpuExchange | None = None  # It is made once the group has a link.
-        self.chunks: list[tuple[_native.Pass, Table | None]] = []  # of a message
-        self._before, self._after = ([table for each in all if (table := table_of(each))] for all in (before, after))
-        self._uses_host = plan.exchanges_on_host or any(each.uses_host for each in before + after)
-        self._is_local, self._slots = not plan.digest, plan.slots
-        self._residents: tuple[Addresses, ...] = ()
+        self.placement = placement
+        self._before = [table for each in before if (table := table_of(each))]
+        self._after = [table for each in after if (table := table_of(each))]
+        self.uses_host = plan.exchanges_on_host or any(each.uses_host for each in before + after)
+        self._digest, self._slots, self._nbytes = plan.digest, plan.slots, plan.moved_bytes
+        self._scripts: dict[int, Script] = {}  # a collective's, by the bank that it starts with
+        self.message_scripts: dict[tuple[Link, int], Script] = {}  # by peer
+        self.chunks: list[tuple[_native.Pass, Table | None]] = []  # of a message that goes through the host
 
     def locate(self, packed: bytes, stream: int) -> Addresses:
         """A training loop passes the same buffers again and again, so the last few long lists stay on the GPU."""
-        for addresses in self._residents:
-            if addresses.packed == packed:
-                return addresses
         addresses = Addresses(packed)
-        if addresses.many:
-            addresses.many.on(stream)
-            self._residents = (addresses, *self._residents[: _MAX_PLACEMENTS - 1])
+        if not addresses.many or is_capturing(stream):
+            return addresses
+        for known in self._residents:
+            if known.packed == packed:
+                return known
+        addresses.many.on(stream)
+        self._residents = (addresses, *self._residents[: _MAX_PLACEMENTS - 1])
         return addresses
 
-    def pin(self, addresses: Addresses) -> None:
-        """Uploads all that a bound step needs, so that running it is only launches, on any stream."""
-        with self.placement.entered():
-            if addresses.many:
-                addresses.many.pin(current_stream())
-            for table in self._before + self._after:
-                table.pin(addresses, current_stream())
+    def pin(self, addresses: Addresses, script: Script | None = None) -> None:
+        """Uploads all that a bound step or a graph needs, so that running it is only launches, on any stream."""
+        if addresses.many:
+            addresses.many.pin()
+        for tables in script.tables if script else (self._before, self._after):
+            for table in tables:
+                table.pin(addresses)
 
-    def run(self, addresses: Addresses, stream: int, on_host: Callable[[bool], bool] | None = None) -> bool:
-        """False if the other ranks do not agree. `on_host` does the host's share, and is told whether they have."""
-        for table in self._before:
+    def add_exchange(self, course: Course, link: Link, trusts_streams: bool) -> None:
+        self._course, self.link, self._trusts_streams = course, link, trusts_streams
+
+    def prepare(self, plan: _native.Plan) -> None:
+        """Writes the script for the link's next collective."""
+        if (link := self.link) and (bank := link.first_bank) not in self._scripts:
+            self._scripts[bank] = write_script(plan, self._course, link, bank, self._before, self._after)
+
+    def run_passes(self, addresses: Addresses, stream: int, capture: Capture | None = None) -> None:
+        """This is all, for a plan that exchanges nothing on the GPU."""
+        if capture:
+            self.pin(addresses)
+        for table in self._before + self._after:
             table.run(addresses, stream)
-        if self.exchange and not self.exchange.run(addresses, stream):
+
+    def run_exchange(self, addresses: Addresses, stream: int, in_place: bool, capture: Capture | None = None) -> bool:
+        """False if the other ranks do not agree. Nothing has been queued then."""
+        link = self.link
+        assert link
+        if in_place and self._is_identity(link):
+            return True
+        if not link.wire.agree(self._digest):
             return False
-        if on_host and not on_host(self.exchange is not None):
-            return False
-        for table in self._after:
-            table.run(addresses, stream)
+        script = self._scripts[link.first_bank]
+        if capture:
+            self.pin(addresses, script)
+        link.run_collective(script, addresses, stream, capture)
         return True
+
+    def _is_identity(self, link: Link) -> bool:
+        return link.channel.size == 1 and not (self._before or self._after or self.uses_host)
+
+    def guard(self, packed: bytes, tensors: _native.Tensors, stream: int) -> None:
+        """Lets the caller drop the tensors of a collective that has been queued on its own stream."""
+        if needs_holding(stream, self._trusts_streams):
+            with cupy_stream(stream):
+                gpu_memory.hold(packed, tensors.memory, self._nbytes)
 
     def is_ready(self) -> bool:
         """Whether results that are allocated now would belong to the right GPU and stream."""
-        release_finished()
+        gpu_memory.release_finished()
         return self.placement.stream() is not None
 
     def launcher(self, bound: Addresses | None = None) -> Launch | None:
         """The one function that does all the plan's work, unless the host has a share in that."""
-        if self._uses_host or not (self._is_local or self.exchange):
+        if self.uses_host:
             return None
-        if self._is_local and len(self._after) == 1 and self._slots <= _native.FEW_ADDRESSES:
-            (table,) = self._after
-            if not (bound and table.written):
-                return partial(table.repeat, self.placement.stream)
-        return partial(self._launch, bound)
+        if self._digest:
+            return partial(self._launch_collective, bound) if self.link else None
+        if len(self._after) == 1 and self._slots <= _native.FEW_ADDRESSES and not (bound and self._after[0].written):
+            return partial(self._after[0].repeat, self.placement.stream)
+        return partial(self._launch_passes, bound)
 
-    def _launch(self, bound: Addresses | None, packed: bytes) -> bool:
-        stream = self.placement.stream()
-        if stream is None:
-            return False
+    def _located(self, packed: bytes, stream: int) -> Addresses | None:
         try:
-            addresses = bound or self.locate(packed, stream)
+            return self.locate(packed, stream)
         except MemoryError:  # Binding the call meets it again, and tells the other ranks.
+            return None
+
+    def _launch_passes(self, bound: Addresses | None, packed: bytes) -> bool:
+        stream = self.placement.stream()
+        if stream is None or not (addresses := bound or self._located(packed, stream)):
             return False
-        return self.run(addresses, stream)
+        self.run_passes(addresses, stream)
+        return True
+
+    def _launch_collective(
+        self, bound: Addresses | None, packed: bytes, tensors: _native.Tensors, in_place: bool
+    ) -> bool:
+        link = self.link
+        assert link
+        if in_place and self._is_identity(link):
+            return True
+        stream = self.placement.stream()
+        if stream is None or link.first_bank not in self._scripts:
+            return False
+        if not (addresses := bound or self._located(packed, stream)) or not self.run_exchange(addresses, stream, False):
+            return False
+        gpu_memory.release_finished()
+        self.guard(packed, tensors, stream)
+        return True
 
     def attach_to(self, plan: _native.Plan) -> None:
         """Lets the first attempt of later calls run the plan."""
         plan.gpu_program, plan.gpu_ready, plan.gpu_launch = self, self.is_ready, self.launcher()
-
-
-def gpu_program(plan: _native.Plan) -> GpuProgram:
-    program: GpuProgram | None = plan.gpu_program
-    if program is None:
-        program = GpuProgram(plan)
-        program.attach_to(plan)
-    return program

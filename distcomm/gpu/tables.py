@@ -1,8 +1,8 @@
 """Tables on GPU memory: one launch each, with no wait on the host."""
 
-import ctypes
 import re
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
@@ -12,27 +12,18 @@ import numpy as np
 
 import distcomm._native as _native
 from distcomm.dtypes import element_number, element_size
-from distcomm.gpu.rows import Rows
-from distcomm.gpu.runs import Run, Sum, read_run
-from distcomm.gpu.streams import cupy_stream
-from distcomm.gpu.sums import lay_out
+from distcomm.gpu import driver
+from distcomm.gpu.streams import FOR_UPLOADS, cupy_stream, current_stream, side_stream
+from distcomm.gpu.sums import Sum, lay_out
 from distcomm.tensors.gpu_memory import keep
 from distcomm.tensors.libraries import load_cupy
 
 ABSOLUTE = -1  # a slot whose offsets are addresses
-_THREADS = _native.GPU_THREADS
-_RIDING = 1 << 48  # a bit of every kernel's variant
 _MAX_STREAMS = 16
 _EACH_THREADS_STREAM = 2  # a handle that means another stream on every thread
-_NO_CONTEXT = 201  # the driver's status
+_SHORT_UPLOAD = 64 << 10  # CUDA promises not to wait in a copy of up to so many bytes from ordinary memory.
 
 _Launch = Callable[[int, int, int, bytes], int]
-
-
-@cache
-def _launcher() -> int:
-    """Calling it directly spares each launch CuPy's conversion of the arguments."""
-    return ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernel, ctypes.c_void_p).value or 0
 
 
 @cache
@@ -46,15 +37,28 @@ def _kernel(name: str, variant: int) -> Any:
     return load_cupy().RawKernel(source, f"distcomm_{name}", options=("--std=c++17", f"-DVARIANT={variant}"))
 
 
+def _upload(words: bytes, stream: int) -> Any:
+    """Gives CuPy's pointer to a copy. Its pool frees that in the order of the stream."""
+    if stream != current_stream():
+        with cupy_stream(stream):
+            return _upload(words, stream)
+    if len(words) > _SHORT_UPLOAD:
+        return load_cupy().asarray(np.frombuffer(words, np.uint8)).data  # CuPy sends it through pinned memory.
+    copy = load_cupy().cuda.alloc(len(words))
+    driver.call("cuMemcpyHtoDAsync_v2", copy.ptr, words, len(words), stream)
+    return copy
+
+
 class Resident:
     """Numbers that kernels read from GPU memory.
 
-    CuPy uploads them through pinned memory that an event guards, and its pool frees them in the order of one stream.
-    So each stream gets a copy of its own, unless they are pinned, for a bound step or a CUDA graph.
+    Each stream gets a copy of its own, unless they are pinned, for a bound step or a CUDA graph.
     """
 
-    def __init__(self, words: Any, written: bool = False) -> None:
-        self._words, self._written = np.frombuffer(words, np.int64), written
+    __slots__ = ("__weakref__", "_pinned", "_words", "_written", "copies")
+
+    def __init__(self, words: bytes, written: bool = False) -> None:
+        self._words, self._written = words, written
         self.copies: dict[object, Any] = {}
         self._pinned: Any = None
 
@@ -65,19 +69,18 @@ class Resident:
         if copy is None:
             if len(self.copies) >= _MAX_STREAMS:
                 self.copies = {}
-            with cupy_stream(stream) as user:
-                copy = self.copies[key] = self._pinned or load_cupy().asarray(self._words).data
-                if self._pinned:
-                    keep(copy, after=self, device=copy.device_id, stream=user)
+            copy = self.copies[key] = self._pinned or _upload(self._words, stream)
+            if self._pinned:
+                keep(copy, after=self, device=copy.device_id, stream=cupy_stream(stream))
         return copy
 
-    def pin(self, stream: int) -> None:
-        copy = self.on(stream)
-        cupy_stream(stream).synchronize()
+    def pin(self) -> None:
+        """A graph keeps the address that it was captured with, so from now on all streams use one copy that lasts."""
         if not self._pinned:
-            # A graph keeps the address that it was captured with, so from now on all streams use the one that lasts.
+            stream = side_stream(load_cupy().cuda.runtime.getDevice(), FOR_UPLOADS)
+            copy = _upload(self._words, stream.ptr)
+            stream.synchronize()
             self._pinned, self.copies = copy, {}
-            self.on(stream)
 
 
 class Addresses:
@@ -88,81 +91,68 @@ class Addresses:
     def __init__(self, packed: bytes) -> None:
         self.packed = packed
         self.many = Resident(packed) if len(packed) > 8 * _native.FEW_ADDRESSES else None
-        self.tables: dict[Table, Resident] = {}  # a bound step's own copies of those that launches write
+        self.tables: dict[Table, Resident] = {}  # A bound step or a graph has its own copies of those that are written.
 
 
 class Table:
-    """It belongs to the GPU that is current when it first runs or is pinned.
+    """It belongs to the GPU that is current when it is made. If launches write its words, no streams may share them."""
 
-    If launches write its words, no two streams may share them.
-    """
+    __slots__ = ("_launch", "_rows", "_words", "written")
 
-    def __init__(self, name: str, variant: int, words: Any, blocks: int, written: bool = False) -> None:
-        self._source, self._blocks, self.written = (name, variant), blocks, written
-        self._words = np.asarray(words, np.int64)
-        self._rows = None if variant & _RIDING else Resident(self._words, written)
-        self._compiled: _Launch | None = None
+    def __init__(self, name: str, variant: int, words: bytes, blocks: int, written: bool = False) -> None:
+        self._words, self.written = words, written
+        self._rows = None if variant & _native.RIDING else Resident(words, written)
+        # Loading a kernel can wait for all that the GPU has queued, so it is done before a call queues anything.
+        kernel, riders = _kernel(name, variant).kernel.ptr, b"" if self._rows else words
+        self._launch: _Launch = _native.GpuKernel(driver.address_of("cuLaunchKernel"), kernel, blocks, riders).launch
 
-    def _compile(self) -> _Launch:
-        riders = b"" if self._rows else self._words.tobytes()
-        self._compiled = _native.GpuKernel(_launcher(), _kernel(*self._source).kernel.ptr, self._blocks, riders).launch
-        return self._compiled
-
-    def pin(self, addresses: Addresses, stream: int) -> None:
+    def pin(self, addresses: Addresses) -> None:
         if rows := addresses.tables.setdefault(self, Resident(self._words)) if self.written else self._rows:
-            rows.pin(stream)
-        self._compile()
+            rows.pin()
 
     def repeat(self, current: Callable[[], int | None], packed: bytes) -> bool:
         """The quickest launch, for few addresses, on a stream that has had one before. False if `run` must do it."""
-        stream, resident, launch = current(), self._rows, self._compiled
-        if stream is None or launch is None:
+        stream, resident = current(), self._rows
+        if stream is None:
             return False
         if resident is None:
-            return not launch(stream, 0, 0, packed)
+            return not self._launch(stream, 0, 0, packed)
         rows = resident.copies.get(stream)
-        return rows is not None and not launch(stream, rows.ptr, 0, packed)
+        return rows is not None and not self._launch(stream, rows.ptr, 0, packed)
 
     def run(self, addresses: Addresses, stream: int) -> None:
         resident = addresses.tables.get(self, self._rows)
         rows, many = resident and resident.on(stream), addresses.many and addresses.many.on(stream)
         arguments = stream, rows.ptr if rows else 0, many.ptr if many else 0, addresses.packed
-        launch = self._compiled or self._compile()
-        status = launch(*arguments)
-        if status == _NO_CONTEXT:  # a new thread has a current device, but no context until it chooses one
-            runtime = load_cupy().cuda.runtime
-            runtime.setDevice(runtime.getDevice())
-            status = launch(*arguments)
-        if status:
-            raise load_cupy().cuda.driver.CUDADriverError(status)
+        if status := self._launch(*arguments):
+            driver.recover(status, self._launch, *arguments)
 
 
-def _can_ride(words: Sequence[int], runs: Sequence[Run]) -> bool:
-    """Whether a launch can carry the table in place of its last addresses, which spares each block some loads."""
+def _table(name: str, variant: int, words: list[int], blocks: int, last_slot: int) -> Table:
+    """The table rides with the launch if that has room for it."""
     room = _native.RIDING_WORDS
-    return len(words) <= room and all(max(run.src, run.dst) < _native.FEW_ADDRESSES - room for run in runs)
+    if len(words) <= room and last_slot < _native.FEW_ADDRESSES - room:
+        variant |= _native.RIDING
+    return Table(name, variant, array("q", words).tobytes(), blocks)
 
 
-def copy_table(runs: Sequence[Run]) -> Table:
-    rows = Rows(runs)
-    if (row := rows.lone_row()) and _can_ride(row, runs):
-        return Table("copy", rows.variant | _RIDING, row, rows.blocks)
-    return Table("copy", rows.variant, rows.table(), rows.blocks)
+def copy_table(passes: Sequence[_native.Pass], moves: Sequence[tuple[int, int, int]] = ()) -> Table | None:
+    """Each of `moves` is a source address, a target address and a number of bytes. None if there is nothing to copy."""
+    table = _native.gpu_copy_table(passes, moves)
+    return table and Table("copy", *table)
 
 
 def sum_table(total: Sum) -> Table:
     variant, words, blocks, scratch = lay_out(total)
     if scratch:
-        return Table("sum", variant, np.pad(words, (0, scratch)), blocks, written=True)
-    return Table("sum", variant | _RIDING * _can_ride(words, [total.run]), words, blocks)
+        return Table("sum", variant, array("q", words).tobytes() + bytes(8 * scratch), blocks, written=True)
+    return _table("sum", variant, words, blocks, max(total.src, total.dst))
 
 
 def table_of(stage: _native.Pass) -> Table | None:
     """None if the GPU has no share in the pass."""
-    if total := stage.gpu_sum():
-        return sum_table(Sum(read_run(total[0]), *total[1:]))
-    runs = stage.gpu_runs()
-    return copy_table(list(map(read_run, runs))) if runs else None
+    total = stage.gpu_sum()
+    return sum_table(Sum(*total)) if total else copy_table([stage])
 
 
 def fold_table(
@@ -170,5 +160,5 @@ def fold_table(
 ) -> Table:
     """All addresses are in staging memory, where whole vectors may be read and written past the last element."""
     words = [target, count, op, writes, divisor, len(sources), *sources]
-    blocks = -(-count * element_size(reads) // (16 * _THREADS))
-    return Table("fold", element_number(reads), words, blocks)
+    blocks = -(-count * element_size(reads) // (16 * _native.GPU_THREADS))
+    return _table("fold", element_number(reads), words, blocks, ABSOLUTE)

@@ -20,7 +20,7 @@ from distcomm.runtime.local import perform, recipes, run_local
 from distcomm.runtime.member import Member
 from distcomm.runtime.shard_views import shard_views
 from distcomm.runtime.site import Site
-from distcomm.runtime.work import work_from
+from distcomm.runtime.work import Work
 from distcomm.tensors.trees import Tree
 
 Axis = int | None
@@ -56,7 +56,7 @@ class Group:
         self._member = Member(_site)
         self._calls = Calls(self._member)
         self._collective = self._calls.collective
-        self._messenger = Messenger(self._member)
+        self._messenger = Messenger(self._member, self._calls.gpu)
         self._place, self._ranks = _site.place, _site.world_ranks
 
     @property
@@ -364,7 +364,7 @@ class Group:
             stages = (("shard", self.rank, self.size, axis, sizes, dtype),)
             return perform(recipes.read(stages, x, out)) if async_op else run_local(stages, x, out)
 
-        return work_from(local) if async_op else local()
+        return Work()._run_at_once(local) if async_op else local()
 
     @public()
     def send(self, x: Tree, to: int | None, tag: int = 0, *, async_op: bool = False) -> Any:

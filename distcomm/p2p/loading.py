@@ -33,7 +33,8 @@ def _through_pinned_memory(
     if not gpu.chunks:
         (batch,) = plan.gpu_batches(1, False, [INPUT], chunk_bytes)
         passes = [plan.chunk_pass(batch, round, 0, sends, plan.slots, 0) for round in range(batch.rounds)]
-        gpu.chunks = [(each, table_of(each)) for each in passes]
+        with on_device(plan.device):
+            gpu.chunks = [(each, table_of(each)) for each in passes]
     with on_device(plan.device):
         buffer = np.frombuffer(load_cupy().cuda.alloc_pinned_memory(chunk_bytes), np.uint8)
     tensors.append(buffer)  # There is then a slot to move, even if the binding has no scratch memory.
@@ -45,6 +46,7 @@ def _through_pinned_memory(
         if table:
             with gpu.placement.entered(handoff):
                 table.run(gpu.locate(tensors.addresses(), current_stream()), current_stream())
+                load_cupy().cuda.get_current_stream().synchronize()  # The host uses the buffer next.
 
     for chunk in range(len(gpu.chunks)):
         if sends:

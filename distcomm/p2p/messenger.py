@@ -9,8 +9,9 @@ from typing import Any
 
 import distcomm._native as _native
 from distcomm.errors import DistcommError, located, raised_by_handler
-from distcomm.gpu.streams import Handoff
+from distcomm.gpu.streams import FOR_MESSAGES, Handoff
 from distcomm.host.mpi import FIRST_USER_TAG
+from distcomm.p2p.between_gpus import BetweenGpus
 from distcomm.p2p.loading import buffering, load_bytes, loading
 from distcomm.p2p.transfers import WATCH_EVERY, Driver, MessageCall, Steps
 from distcomm.plan import arguments as check
@@ -18,6 +19,7 @@ from distcomm.plan.collectives import RECEIVE, SEND
 from distcomm.plan.recipes import Recipe
 from distcomm.runtime.agreement import describe_failure
 from distcomm.runtime.binding import Binding
+from distcomm.runtime.gpu_site import GpuSite
 from distcomm.runtime.local import run_local
 from distcomm.runtime.member import Member
 from distcomm.runtime.sharing import peer_error
@@ -36,8 +38,14 @@ def _loaded(begun: _Transfers, received: _Received | None) -> Steps:
     return begun.finish(received[1]) if received else None
 
 
+def _check_not_captured(handoff: Handoff) -> None:
+    if handoff.captured:
+        raise ValueError("a CUDA graph cannot capture a message; use a collective, such as broadcast or all_to_all")
+
+
 class Messenger:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, gpu: GpuSite) -> None:
+        self._gpu, self._between_gpus = gpu, BetweenGpus(member, gpu)
         self._member, self._presence, self._driver = member, member.presence, Driver(member)
         self._post, self._chunk_bytes = member.site.host.post, member.site.host.message_chunk
         self._issuing, self._sent_last = threading.RLock(), False
@@ -106,8 +114,10 @@ class Messenger:
     ) -> Work:
         if begun.failure and raised_by_handler(begun.failure):
             raise begun.failure
-        work = Work(received is not None and received[1] is None)
-        call = MessageCall(name, work, begun, self._member.site.timeline)
+        call = MessageCall(
+            name, async_op, received is not None and received[1] is None, begun, self._member.site.timeline
+        )
+        work = call.work
         try:
             self._start(call, tag, sent, received, begun)
         except (ValueError, TypeError) as error:
@@ -135,20 +145,29 @@ class Messenger:
         if begun.sending:
             call.add(True, to, tag, begun.sending, _loaded(begun, None))
         elif sent:
-            call.add(True, to, tag, *self._send(begun, sent[0], received[1] if received else None, to, tag, duplex))
+            call.add(
+                True, to, tag, *self._send(call, begun, sent[0], received[1] if received else None, to, tag, duplex)
+            )
         if begun.receiving and begun.loaded:
             call.add(False, source, tag, begun.receiving, _loaded(begun, received))
         elif received:
             tensors = _native.Tensors(None, None, received[1])
-            handoff, compiled = Handoff(tensors), begun.receiving or begun.receive(source, tag, duplex)
-            call.add(False, source, tag, compiled, self._receiving(compiled, tensors, handoff, received[1], source))
+            handoff, compiled = self._handoff(call, tensors), begun.receiving or begun.receive(source, tag, duplex)
+            steps = self._receiving(call, compiled, tensors, handoff, received[1], source)
+            call.add(False, source, tag, compiled, steps)
+
+    def _handoff(self, call: MessageCall, tensors: _native.Tensors) -> Handoff:
+        call.handoffs.append(Handoff(tensors, side=FOR_MESSAGES, trusts_streams=self._gpu.trusts_streams))
+        return call.handoffs[-1]
 
     def _send(
-        self, begun: _Transfers, x: Tree, out: Tree, to: int, tag: int, duplex: bool
+        self, call: MessageCall, begun: _Transfers, x: Tree, out: Tree, to: int, tag: int, duplex: bool
     ) -> tuple[_native.Transfer, Steps]:
         """Reads `x` now."""
 
         def sending() -> Steps:
+            if offer and (transport := (yield from self._between_gpus.sending(offer, to, binding, handoff))):
+                return call.skip(compiled, transport)
             if to in self._presence.left:
                 raise self._presence.departure(to)
             yield from loading(compiled, binding, handoff, self._chunk_bytes, sends=True)
@@ -158,13 +177,15 @@ class Messenger:
             check_read(tensors)
             if out is not None and tensors.may_overlap(_native.Tensors(None, None, out)):
                 tensors = _native.Tensors(None, run_local((("copy",),), x, None), None)
-            plan, handoff = self._planner.for_sending(_SEND, tensors), Handoff(tensors)
+            plan, handoff = self._planner.for_sending(_SEND, tensors), self._handoff(call, tensors)
+            _check_not_captured(handoff)
             binding = Binding(plan, tensors, handoff=handoff)
+            offer = 0 if to in self._presence.left else self._between_gpus.new_offer(binding, to, call.is_async)
         except Exception as error:
             if raised_by_handler(error):
                 raise
             return self._refuse(begun, to, tag, error)
-        compiled = begun.send(to, tag, duplex, plan.description, plan.moved_bytes)
+        compiled = begun.send(to, tag, duplex, plan.description, plan.moved_bytes, offer)
         return compiled, sending()
 
     def _refuse(self, begun: _Transfers, to: int, tag: int, error: Exception) -> tuple[_native.Transfer, Steps]:
@@ -175,11 +196,17 @@ class Messenger:
             yield
             raise error
 
-        compiled = begun.send(to, tag, False, describe_failure(error), 0)
+        compiled = begun.send(to, tag, False, describe_failure(error), 0, 0)
         return compiled, refusing()
 
     def _receiving(
-        self, compiled: _native.Transfer, tensors: _native.Tensors, handoff: Handoff, out: Tree, source: int
+        self,
+        call: MessageCall,
+        compiled: _native.Transfer,
+        tensors: _native.Tensors,
+        handoff: Handoff,
+        out: Tree,
+        source: int,
     ) -> Steps:
         if failure := _native.failure_in(compiled.description):
             load_bytes(compiled)
@@ -187,12 +214,20 @@ class Messenger:
             raise peer_error([source], failure.decode())
         try:
             check_read(tensors)
+            _check_not_captured(handoff)
             plan = self._planner.for_receiving(_RECEIVE, tensors, compiled.description, handoff.device)
             binding = Binding(plan, tensors, handoff=handoff)
         except Exception:
+            if compiled.offer:
+                self._between_gpus.decline(compiled.offer, source)
             yield from buffering(compiled)
             compiled.put_back()
             raise
+        if compiled.offer:
+            queued = self._between_gpus.receiving(compiled.offer, source, binding, handoff, call.is_async)
+            if transport := (yield from queued):
+                call.skip(compiled, transport)
+                return binding.finish(out)
         if binding.compared_ties:  # Only the data can show whether such an `out` fits.
             yield from buffering(compiled)
         yield from loading(compiled, binding, handoff, self._chunk_bytes, sends=False)

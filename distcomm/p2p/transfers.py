@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import distcomm._native as _native
 from distcomm.errors import CollectiveTimeout, DistcommError, located, raised_by_handler
+from distcomm.gpu.streams import Handoff
 from distcomm.runtime.member import Member
 from distcomm.runtime.work import Work, Worker
 from distcomm.tensors.trees import Tree
@@ -23,9 +24,14 @@ Steps = Generator[None, None, Tree]
 class MessageCall:
     """Its work ends when its transfers have, with the first one's error or the last one's result."""
 
-    def __init__(self, name: str, work: Work, begun: _native.Transfers, timeline: Timeline | None) -> None:
+    def __init__(
+        self, name: str, is_async: bool, new_results: bool, begun: _native.Transfers, timeline: Timeline | None
+    ) -> None:
         self._begun = begun  # Dropping it would end the compiled transfers.
-        self.name, self._work, self._timeline, self._start = name, work, timeline, time.time_ns()
+        self.name, self.is_async, self._timeline, self._start = name, is_async, timeline, time.time_ns()
+        self.handoffs: list[Handoff] = []
+        self.work = Work(self.handoffs, new_results)
+        self._gpu_transports: dict[_native.Transfer, str] = {}  # of those that have gone between the GPUs
         self.transfers: dict[_native.Transfer, Transfer] = {}  # that have not ended
         self._peers: list[int] = []
         self._errors: dict[int, BaseException] = {}
@@ -37,8 +43,15 @@ class MessageCall:
         self.transfers[compiled] = Transfer(self, len(self._peers), sends, peer, tag, compiled, steps)
         self._peers.append(peer)
 
+    def skip(self, compiled: _native.Transfer, transport: str) -> None:
+        """Its bytes go between the GPUs."""
+        compiled.skip()
+        self._gpu_transports[compiled] = transport
+
     def end(self, transfer: "Transfer", result: Tree, error: BaseException | None) -> None:
-        self._transports.add("shm" if transfer.compiled.piped else "mpi")
+        self._transports.add(
+            self._gpu_transports.get(transfer.compiled) or ("shm" if transfer.compiled.piped else "mpi")
+        )
         if error:
             self._errors[transfer.number] = error
         elif transfer.number == len(self._peers) - 1:
@@ -55,8 +68,8 @@ class MessageCall:
                 "waited_us": (end - self._start) // 1000,
             }
             self._timeline.record(self.name, self._start, end, details)
-        self._work._finish(self._result, self._errors[min(self._errors)] if self._errors else None)
-        del self._work  # an error's traceback keeps this call, and a work must be freed to warn that nobody saw it
+        self.work._finish(self._result, self._errors[min(self._errors)] if self._errors else None)
+        del self.work  # an error's traceback keeps this call, and a work must be freed to warn that nobody saw it
 
 
 class Transfer(NamedTuple):
@@ -104,7 +117,11 @@ class Driver:
             self._presence.read_notes()
 
     def now(self, call: MessageCall) -> None:
-        self._drive(dict(call.transfers), lambda: not call.transfers, background=False)
+        try:
+            self._drive(dict(call.transfers), lambda: not call.transfers, background=False)
+        finally:
+            for transfer in call.transfers.values():
+                transfer.steps.close()  # One that was interrupted may have the process's turn on the GPU.
 
     def later(self, call: MessageCall) -> None:
         with self._lock:
@@ -162,6 +179,7 @@ class Driver:
             if raised_by_handler(error):
                 raise
             failure = self._explain(transfer, error)
+        transfer.steps.close()
         self._post.end(compiled)
         self._member.messages_ended()
         del transfers[compiled]

@@ -6,9 +6,10 @@ why it cannot. If any rank has failed, all raise. Otherwise each plans for what 
 """
 
 import distcomm._native as _native
-from distcomm.errors import name_ranks, raised_by_handler
+from distcomm.errors import MismatchError, name_ranks, raised_by_handler
 from distcomm.gpu.streams import current_device
 from distcomm.plan.folds import check_fits
+from distcomm.plan.recipes import call_name
 from distcomm.plan.reports import disagreement
 from distcomm.plan.resharding import Survey, lower_tree
 from distcomm.runtime.binding import Binding
@@ -21,7 +22,7 @@ from distcomm.tensors.view import HOST
 
 _REFUSAL = 0  # in the place of a digest
 # These notes go with a description. They are no part of the digest, so that a bound step matches an ordinary call.
-_ONLY_BINDS, _DOUBTS_TIES, _RECORDS_GRADIENTS = 1, 2, 4
+_ONLY_BINDS, _DOUBTS_TIES, _RECORDS_GRADIENTS, _IS_CAPTURED = 1, 2, 4, 8
 
 
 def describe_failure(error: BaseException) -> bytes:
@@ -40,12 +41,15 @@ class Agreement:
         heard, notes, compares_ties = None, _ONLY_BINDS if only_binds else 0, False
         if call.gradients is Gradients.RECORDED:
             notes |= _RECORDS_GRADIENTS
-        must_be_heard, recorders = bool(notes), list[int]()
+        must_be_heard, recorders, capturers = bool(notes), list[int](), list[int]()
         while True:
             # The call's first attempt may have been through a header round already.
             if not (wire.refused or isinstance(recipe, Exception)) and (heard or not must_be_heard):
                 try:
                     binding = self._bind(call, recipe, bound, heard, compares_ties)
+                    captured = bool(binding and not only_binds and binding.is_captured(call.handoff))
+                    if binding and captured:
+                        binding.check_capturable()
                 except Exception as error:
                     binding = None
                     # Without descriptions the plan was a guess, and its error may be one of the guess alone.
@@ -56,9 +60,13 @@ class Agreement:
                         raise Differentiated
                     found = f"a tensor requires grad on {name_ranks(recorders)}"
                     recipe = ValueError(f"{found}, but here the call has `out=`, is async or is bound")
+                elif binding and captured and not notes & _IS_CAPTURED:
+                    notes |= _IS_CAPTURED
+                elif binding and capturers and not captured:
+                    recipe = MismatchError(f"a CUDA graph captures it on {name_ranks(capturers)}, but not here")
                 elif binding and not (only_binds or compares_ties or self._ties_are_trusted(binding)):
                     notes |= _DOUBTS_TIES
-                elif binding and self._run(call, binding, only_binds, compares_ties):
+                elif binding and self._run(call, binding, only_binds, compares_ties, captured):
                     return binding
             if not wire.refused:
                 wire.agree(_REFUSAL)
@@ -66,6 +74,7 @@ class Agreement:
             if any(heard.notes):
                 compares_ties = any(note & _DOUBTS_TIES for note in heard.notes)
                 recorders = [rank for rank, note in enumerate(heard.notes) if note & ~notes & _RECORDS_GRADIENTS]
+                capturers = [rank for rank, note in enumerate(heard.notes) if note & _IS_CAPTURED]
                 recipe = _unless_some_only_bind(heard.notes) or recipe
 
     def _describe(self, call: Call, recipe: _native.Recipe | Exception, notes: int) -> _native.Heard:
@@ -118,22 +127,24 @@ class Agreement:
             return self._wire.agree(digest_with_ties(binding.plan.digest, binding.trusted_ties))
         return not binding.compared_ties
 
-    def _run(self, call: Call, binding: Binding, only_binds: bool, compares_ties: bool) -> bool:
+    def _run(self, call: Call, binding: Binding, only_binds: bool, compares_ties: bool, captured: bool) -> bool:
         """False if the other ranks do not agree."""
         plan, wire = binding.plan, self._wire
         opens_link = binding.gpu and not self._gpu.link and plan.gpu_loads()
         # What follows this round can fail on all ranks together, so they must be known to be in the same call.
-        if (only_binds or opens_link or plan.may_overflow) and not wire.agree(plan.digest):
+        if (only_binds or opens_link or captured or plan.may_overflow) and not wire.agree(plan.digest):
             return False
         if opens_link:
             self._gpu.connect(plan.device)
         if only_binds:
             return True
+        if captured:
+            self._gpu.admit_capture(binding, call.handoff)
         if plan.may_overflow:
             self._check_ints(call, binding)
         try:
-            if binding.gpu and not binding.gpu.exchange:
-                self._gpu.add_exchange(plan, binding.gpu, call.traffic)
+            if binding.gpu and not binding.gpu.link and plan.gpu_loads():
+                self._gpu.add_exchange(call_name(call.stages), plan, binding.gpu, call.traffic)
             agreed = binding.run(wire, call.handoff)
         except BaseException:
             self._channel.unfinished.append(binding)  # MPI or a stream may still be writing its new results.

@@ -8,8 +8,9 @@ import numpy as np
 
 import distcomm._native as _native
 from distcomm.dtypes import DTYPES
-from distcomm.gpu.program import GpuProgram, gpu_program
-from distcomm.gpu.streams import Handoff, current_stream
+from distcomm.gpu import graphs
+from distcomm.gpu.program import GpuProgram
+from distcomm.gpu.streams import Handoff, Placement, current_stream
 from distcomm.gpu.tables import Addresses
 from distcomm.tensors import ties
 from distcomm.tensors.gpu_memory import release_finished
@@ -81,11 +82,15 @@ class Binding:
         if plan.device == HOST:
             self._fill_slots(trusts_ties)
             return
-        self.gpu = gpu_program(plan)
-        with self.gpu.placement.entered(handoff):
+        gpu: GpuProgram | None = plan.gpu_program
+        placement = gpu.placement if gpu else Placement(plan.device, plan.gpu_has_cupy, plan.gpu_has_torch)
+        with placement.entered(handoff):
+            if not gpu:
+                gpu = GpuProgram(plan, placement)
+                gpu.attach_to(plan)
             release_finished()
             self._fill_slots(trusts_ties)
-            self.addresses = self.gpu.locate(self.tensors.addresses(), current_stream())
+            self.gpu, self.addresses = gpu, gpu.locate(self.tensors.addresses(), current_stream())
 
     def _fill_slots(self, trusts_ties: bool) -> None:
         plan, tensors, suspects = self.plan, self.tensors, None
@@ -153,18 +158,48 @@ class Binding:
         plan = self.plan
         return not (self._backups or self.trusted_ties or self.compared_ties or plan.may_overflow or plan.needs_finish)
 
+    def is_captured(self, handoff: Handoff | None) -> bool:
+        """Whether a CUDA graph would record the call, in the place of running it."""
+        return self.gpu is not None and self.gpu.placement.is_captured(handoff)
+
+    def check_capturable(self) -> None:
+        assert self.gpu
+        if self.gpu.uses_host:
+            raise ValueError("a CUDA graph cannot capture a call that also has host tensors or Python numbers")
+        if self.compared_ties:
+            names = f"{self.compared_ties[0].first.name} and {self.compared_ties[0].second.name}"
+            raise ValueError(f"{names} are the same memory, and a CUDA graph cannot capture the comparing of them")
+
     def run(self, wire: _native.Wire | None, handoff: Handoff | None) -> bool:
         """False if the other ranks do not agree. `out` is untouched then."""
         if not self.gpu:
             self._back_up()
             return self.plan.run_on_host(wire, self.tensors)
-        assert self.addresses
         with self.gpu.placement.entered(handoff):
             self._back_up()
-            return self.gpu.run(self.addresses, current_stream(), lambda agreed: self._on_host(wire, agreed))
+            return self._run_on_gpu(self.gpu, wire, handoff)
 
-    def _on_host(self, wire: _native.Wire | None, agreed: bool) -> bool:
-        return self.plan.run_on_host(wire, self.tensors, agreed)
+    def _run_on_gpu(self, gpu: GpuProgram, wire: _native.Wire | None, handoff: Handoff | None) -> bool:
+        plan, tensors, addresses, stream = self.plan, self.tensors, self.addresses, current_stream()
+        assert addresses
+        if capture := graphs.capture_of(stream):
+            # PyTorch's graphs see to its tensors themselves, and reuse their memory within a graph.
+            capture.keep(gpu, addresses, *(array for array in tensors.arrays() if not is_torch(array)))
+        else:
+            graphs.release_ended()
+        try:
+            if gpu.link:
+                gpu.prepare(plan)
+                agreed = gpu.run_exchange(addresses, stream, plan.is_in_place(tensors), capture)
+                return agreed and plan.run_on_host(wire, tensors, True)
+            if agreed := plan.run_on_host(wire, tensors):
+                gpu.run_passes(addresses, stream, capture)
+            return agreed
+        finally:
+            if handoff:
+                handoff.hold(tensors, plan.moved_bytes)
+            elif wire and not capture:
+                gpu.guard(addresses.packed, tensors, stream)
 
     def _back_up(self) -> None:
         for target, source, nbytes, on_gpu in self._backups:

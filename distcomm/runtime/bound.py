@@ -2,7 +2,7 @@
 
 import distcomm._native as _native
 from distcomm.gpu.program import Launch
-from distcomm.gpu.streams import Handoff, cupy_stream, current_stream
+from distcomm.gpu.streams import cupy_stream, current_stream
 from distcomm.plan.recipes import Stages
 from distcomm.runtime import local
 from distcomm.runtime.call import Call
@@ -19,15 +19,16 @@ def _place(tensors: _native.Tensors) -> tuple[bytes, bytes]:
 
 class BoundSegment:
     def __init__(self, stages: Stages, x: Tree, out: Tree, calls: Calls | None) -> None:
-        self.given, self._calls, self._recipes = x, calls, calls.recipes if calls else local.recipes
-        call = self.call = self._recipes.read(stages, x, out)
+        self.given, self._calls, self.recipes = x, calls, calls.recipes if calls else local.recipes
+        call = self.call = self.recipes.read(stages, x, out)
         if calls:
             self.binding = calls.member.now(lambda: calls.agree_and_run(call, only_binds=True))
         else:
             self.binding = local.bind(call)
         binding, gpu = self.binding, self.binding.gpu
         if gpu and binding.addresses:
-            gpu.pin(binding.addresses)
+            with gpu.placement.entered():
+                gpu.pin(binding.addresses)
         self._x, self._out = snapshot(x), snapshot(out)
         self.result = binding.finish(None) if out is None else out
         # The caller can move the storage of a PyTorch result, and autograd must hear of each write to it.
@@ -37,8 +38,6 @@ class BoundSegment:
         self._watched = call.tensors.movable or bool(self._own_torch)
         self._reusable = None if out is not None or any(map(is_number, leaves(self.result))) else snapshot(self.result)
         self.needs_python = self._watched or not binding.is_plain
-        # A collective has finished when it returns, but a local step's kernels may outlast the step.
-        self.leaves_kernels = bool(gpu and not calls)
         self._streams = {gpu.placement.stream()} - {None} if gpu else set()
 
     def follow_stream(self) -> None:
@@ -56,15 +55,15 @@ class BoundSegment:
         call = self.call
         if x is not self.given or self._watched:
             x = self._x if x is self.given else x
-            fresh = self._recipes.read(call.stages, x, self._out, later=later)._replace(out=call.out)
+            fresh = self.recipes.read(call.stages, x, self._out, later=later)._replace(out=call.out)
             if isinstance(fresh.recipe, Exception) or fresh.tensors.signature != call.tensors.signature:
                 return fresh
             own_moved = self._own_torch and _place(_native.Tensors(None, None, self._own_torch)) != self._own_place
             if own_moved or fresh.tensors.placement != call.tensors.placement:
                 if self._reusable is None:
                     return fresh
-                return self._recipes.read(call.stages, x, self._reusable, later=later)._replace(out=self.result)
-        return call._replace(handoff=Handoff(call.tensors)) if later else call
+                return self.recipes.read(call.stages, x, self._reusable, later=later)._replace(out=self.result)
+        return call._replace(handoff=self.recipes.handoff(call.tensors)) if later else call
 
     def run(self, call: Call) -> Tree:
         binding = self.binding
@@ -87,6 +86,7 @@ class Bound:
         self._step = (calls.attempt if calls else local.attempt).step
         self._is_simple = len(segments) == 1 and not first.needs_python
         self._gpu_launch: Launch | None = None
+        self._on_gpu = [segment for segment in segments if segment.binding.gpu]
 
     def _try(self, async_op: bool) -> bool:
         """Whether the first attempt has run the step."""
@@ -102,14 +102,16 @@ class Bound:
 
     def now(self) -> Tree:
         first = self._first
-        if first.leaves_kernels:
-            first.follow_stream()
+        for segment in self._on_gpu:
+            segment.follow_stream()
         if self._is_simple and self._try(False):
             return first.result
         call = first.read(first.given, later=False)
         return self._calls.member.now(lambda: self._run(call)) if self._calls else first.run(call)
 
     def later(self) -> Work:
+        for segment in self._on_gpu:
+            segment.follow_stream()
         if self._is_simple and self._calls:
             self._calls.member.check_threads()
             try:
@@ -118,7 +120,10 @@ class Bound:
             except BaseException as error:
                 return failed_work(error)
         call = self._first.read(self._first.given, later=True)
-        return (self._calls.member.later if self._calls else local_worker.submit)(lambda: self._run(call))
+        if self._segments[1:]:  # The last one's `out` may be of another library.
+            readings = call.tensors, self._segments[-1].call.tensors
+            call = call._replace(handoff=self._first.recipes.handoff(*readings))
+        return (self._calls.member.later if self._calls else local_worker.submit)(lambda: self._run(call), call.handoff)
 
     def _run(self, call: Call) -> Tree:
         if self._calls and self._segments[1:]:

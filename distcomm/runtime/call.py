@@ -58,9 +58,14 @@ class RecipeBook:
     """Finds a call's recipe in a planner's cache, or writes it."""
 
     def __init__(
-        self, rank: int, size: int, schedules: Callable[[Pattern, int], _native.Schedules] | None = None
+        self,
+        rank: int,
+        size: int,
+        handoff: Callable[..., Handoff],
+        schedules: Callable[[Pattern, int], _native.Schedules] | None = None,
     ) -> None:
-        self._rank, self._size, self._schedules = rank, size, schedules
+        """`handoff` makes one from the readings of an async call."""
+        self._rank, self._size, self.handoff, self._schedules = rank, size, handoff, schedules
         self.planner = _native.Planner(rank, size)
 
     def read(self, stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = None, later: bool = False) -> Call:
@@ -73,7 +78,7 @@ class RecipeBook:
         try:
             check_read(tensors)
             recipe = self.planner.recipe(tensors) or self._write(stages, tensors)
-            return Call(stages, tensors, out, recipe, workspace, Handoff(tensors) if later else None)
+            return Call(stages, tensors, out, recipe, workspace, self.handoff(tensors) if later else None)
         except Exception as error:
             if isinstance(tensors.failure, RequiresGrad):
                 # This happens in every training step, and the frames would hold its tensors until the next collection.

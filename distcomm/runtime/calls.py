@@ -31,8 +31,8 @@ class Calls:
     def __init__(self, member: Member) -> None:
         site = member.site
         self.member, self._wire = member, member.wire
-        self.gpu = GpuSite(site, member.before_last_note)
-        self.recipes = RecipeBook(member.rank, member.size, site.schedules)
+        self.gpu = GpuSite(member)
+        self.recipes = RecipeBook(member.rank, member.size, self.gpu.handoff, site.schedules)
         self.attempt = _native.FirstAttempt(self.recipes.planner, self._wire)
         self._try = self.attempt.call
         self._agreement = Agreement(site, self.recipes.planner, self.gpu, site.schedules("all_gather", 0))
@@ -71,7 +71,7 @@ class Calls:
         if type(found) is not _Tensors:
             return finished_work(found)
         call = self.recipes.call(stages, found, out, workspace, later=True)
-        return self.member.later(partial(self.perform, call), new_results=out is None)
+        return self.member.later(partial(self.perform, call), call.handoff, new_results=out is None)
 
     def attempt_failed(self, stages: Stages, error: BaseException, *in_use: object) -> BaseException:
         """Gives the error to raise. One that came before or after the exchange leaves the group in step."""

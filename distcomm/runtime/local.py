@@ -1,16 +1,18 @@
 """Runs stages that involve no other rank. They take the route of a collective, less the agreement."""
 
+from functools import partial
 from typing import Any
 
 import distcomm._native as _native
 from distcomm.errors import located
+from distcomm.gpu.streams import FOR_KERNELS, Handoff
 from distcomm.plan.recipes import Stages, call_name
 from distcomm.runtime.binding import Binding, Workspace
 from distcomm.runtime.call import Call, RecipeBook
 from distcomm.runtime.kernel_gradients import differentiate_kernel
 from distcomm.tensors.trees import Tree
 
-recipes = RecipeBook(rank=0, size=1)
+recipes = RecipeBook(rank=0, size=1, handoff=partial(Handoff, side=FOR_KERNELS))
 attempt = _native.FirstAttempt(recipes.planner, None)
 _try, _Tensors = attempt.call, _native.Tensors
 
@@ -45,9 +47,11 @@ def bind(call: Call) -> Binding:
 
 
 def run(call: Call, binding: Binding) -> None:
-    binding.run(None, call.handoff)
-    if binding.compared_ties:
-        try:
+    try:
+        if binding.is_captured(call.handoff):
+            binding.check_capturable()
+        binding.run(None, call.handoff)
+        if binding.compared_ties:
             binding.compare_ties(call.handoff)
-        except ValueError as error:
-            raise located(error, call_name(call.stages)) from None
+    except ValueError as error:
+        raise located(error, call_name(call.stages)) from None

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import distcomm._native as _native
 from distcomm.errors import CollectiveTimeout, DistcommError, PeerError
+from distcomm.gpu.streams import Handoff
+from distcomm.gpu.turns import beside_torchs_nccl
 from distcomm.runtime import members
 from distcomm.runtime.site import Site
 from distcomm.runtime.work import Work, Worker, check_not_forked, new_job, without_thread
@@ -21,7 +23,8 @@ class Member:
         self.presence.finished = lambda: self.wire.finished
         self.rank, self.size = self.channel.rank, self.channel.size
         self.on_retire: list[Callable[[], None]] = []
-        self.before_last_note: list[Callable[[], None]] = []  # Other ranks may free their memory after that note.
+        # Other ranks may free their memory after that note. Each of these is tried until it gives True.
+        self.before_last_note: list[Callable[[], bool]] = []
         self.user: Callable[[], object] = lambda: True  # a weak reference to what makes the calls
         self.closing = False  # no new calls
         self.has_left = False  # the other ranks have been told
@@ -65,7 +68,7 @@ class Member:
                 "this thread is inside another collective of this group, as in a signal handler; nothing was done"
             )
 
-    def later(self, run: Callable[[], Any], new_results: bool = False) -> Work:
+    def later(self, run: Callable[[], Any], handoff: Handoff | None = None, new_results: bool = False) -> Work:
         check_not_forked()
         self.check_threads()
         self._check_not_nested()
@@ -77,9 +80,13 @@ class Member:
             finally:
                 self.wire.wait_in_background(False)
 
-        if not (self.closing or self._ended or self._worker.start()):
-            return without_thread(lambda: self.now(run), new_results)
-        job = new_job(in_background, new_results)
+        work = Work([handoff] if handoff else [], new_results)
+        if not (self.closing or self._ended):
+            if handoff and self._queues_at_once(handoff):
+                return work._run_at_once(lambda: self.now(run))
+            if not self._worker.start():
+                return without_thread(work, lambda: self.now(run))
+        job = new_job(work, in_background)
         job[0]._on_done(self._dequeue)  # It must not be sooner, or a later call could be done first.
         # Python changes threads and runs signal handlers only at calls and in loops, so these four lines are atomic.
         if not self.closing and not self._ended:
@@ -89,6 +96,13 @@ class Member:
             return job[0]
         self.check_usable("an async call")
         raise DistcommError("an async call: this group is closed")
+
+    def _queues_at_once(self, handoff: Handoff) -> bool:
+        """Whether the caller's own thread puts an async call on the side stream, although it must wait for the ranks.
+
+        A graph captures only what has been queued by its end, and PyTorch's NCCL needs the order of the program.
+        """
+        return handoff.has_gpu_tensors and (self.size == 1 or handoff.captured or beside_torchs_nccl())
 
     def _dequeue(self) -> None:
         self._queued -= 1
@@ -164,7 +178,9 @@ class Member:
         if not self.has_left or self.wire.holder or not self.site.host.post.idle:
             return False
         while self.before_last_note:
-            self.before_last_note.pop()()
+            if not self.before_last_note[-1]():
+                return False
+            self.before_last_note.pop()
         self.messages_ended()  # If another thread is sending the last note, this waits for it.
         if not (self._silent and self.presence.settled()):
             return False

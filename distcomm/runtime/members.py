@@ -1,7 +1,13 @@
 """The groups that this process is a member of, from when each opens until its memory can be freed."""
 
+import os
 import threading
-from typing import Protocol
+from contextlib import suppress
+from typing import NoReturn, Protocol
+
+from distcomm.errors import print_error
+from distcomm.launcher import let_output_leave
+from distcomm.trace import flush_timelines
 
 
 class Member(Protocol):
@@ -51,3 +57,14 @@ def sweep() -> bool:
 def abort_at_exit(reason: str) -> None:
     """A rank is lost, and MPI_Finalize would wait for it for ever: leaving the process now ends the job."""
     abort_reasons.append(reason)
+
+
+def end_job(reason: str) -> NoReturn:
+    """Ends this process at once, from any thread, and so the job. Exit handlers could wait for a GPU that is stuck."""
+    try:
+        print_error(f"distcomm: ending the job, because {reason}")
+        with suppress(Exception):
+            flush_timelines()
+        let_output_leave()
+    finally:
+        os._exit(1)

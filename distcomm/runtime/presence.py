@@ -16,7 +16,7 @@ from distcomm.errors import CollectiveTimeout, PeerError, name_ranks
 from distcomm.host.mpi import NOTE_TAG, Channel
 
 WARN_AFTER = 60.0
-_ANSWER_TIME = 1.0  # seconds that ranks get to answer, at most
+ANSWER_TIME = 1.0  # seconds that ranks get to answer, at most
 
 
 def _callers_level() -> int:
@@ -38,6 +38,7 @@ class Presence:
         self._pending: list[Any] = []  # requests
         self._unread: list[tuple[int, bytearray]] = []
         self._questions: dict[int, int] = {}  # by who asked
+        self._posted: dict[tuple[int, object], list[Any]] = {}  # by sender and subject
         self._wait = self._question = 0
         self._deadlines: list[float] = []
         self._answered: dict[int, int] | None = None  # the number of the call that each of those ranks waits in
@@ -46,6 +47,22 @@ class Presence:
         text = json.dumps(note).encode()
         with self._lock:
             self._pending += [self.channel.comm.Isend(text, rank, NOTE_TAG) for rank in ranks]
+
+    def post(self, rank: int, subject: str | int, value: Any) -> None:
+        """Sends a JSON value, which that rank can collect once it has read its notes."""
+        self._tell([rank], subject=subject, value=value)
+
+    def collect(self, rank: int, subject: str | int) -> list[Any]:
+        """Takes the oldest value that the rank has posted on the subject. The list is empty if there is none."""
+        with self._lock:
+            values = self._posted.pop((rank, subject), [])
+            if values[1:]:
+                self._posted[rank, subject] = values[1:]
+            return values[:1]
+
+    def senders_of(self, subject: str) -> list[int]:
+        with self._lock:
+            return [rank for rank, about in self._posted if about == subject]
 
     def read_notes(self, discard_others: bool = False) -> None:
         channel, status = self.channel, self.channel.mpi.Status()
@@ -64,6 +81,8 @@ class Presence:
             self._pending = [request for request in self._pending if not request.Test()]
 
     def _take(self, rank: int, note: dict[str, Any]) -> None:
+        if "subject" in note:
+            self._posted.setdefault((rank, note["subject"]), []).append(note["value"])
         if "question" in note:
             self._questions[rank] = note["question"]
         if note.get("answer") == self._question and self._answered is not None:
@@ -82,10 +101,10 @@ class Presence:
         self._check_leavers()
         if wait != self._wait:
             self._wait, self._answered = wait, None
-            self._deadlines = [WARN_AFTER, self.timeout] if self.timeout > WARN_AFTER + _ANSWER_TIME else [self.timeout]
+            self._deadlines = [WARN_AFTER, self.timeout] if self.timeout > WARN_AFTER + ANSWER_TIME else [self.timeout]
         deadline = self._deadlines[0]
         if self._answered is None:
-            if seconds > deadline - min(_ANSWER_TIME, deadline / 2):
+            if seconds > deadline - min(ANSWER_TIME, deadline / 2):
                 self._question, self._answered = self._question + 1, {}
                 self._tell(self._others, question=self._question)
         elif seconds > deadline:

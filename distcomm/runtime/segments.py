@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import Any
 
 import distcomm._native as _native
-from distcomm.gpu.streams import Handoff
 from distcomm.plan.collectives import COLLECTIVES
 from distcomm.plan.recipes import Stages, wanted_out
 from distcomm.runtime import local
@@ -36,7 +35,7 @@ class Segments:
             if not async_op:
                 return local.run_local(first, x, out, workspace)
             call = local.recipes.read(first, x, out, workspace, later=True)
-            return local_worker.submit(lambda: local.perform(call), new_results=out is None)
+            return local_worker.submit(lambda: local.perform(call), call.handoff, new_results=out is None)
         out = wanted_out(self._segments[-1], calls.member.rank, out)
         if len(self._segments) == 1:
             return calls.collective(first, x, out, async_op, workspace)
@@ -44,11 +43,12 @@ class Segments:
 
     def _chain(self, calls: Calls, x: Tree, out: Tree, async_op: bool) -> Any:
         """All segments run within one turn."""
-        first = calls.recipes.read(self._segments[0], x, None, self._workspaces[0], later=async_op)
+        first = calls.recipes.read(self._segments[0], x, None, self._workspaces[0])
         handoff, held = None, out
         if async_op:  # If `out` is bad, that is reported later, in the call's turn.
             tensors = _native.Tensors(None, None, out)
-            handoff, held = Handoff(tensors), out if tensors.failure else snapshot(out)
+            handoff, held = calls.recipes.handoff(first.tensors, tensors), out if tensors.failure else snapshot(out)
+            first = first._replace(handoff=handoff)
 
         def run(start: Call) -> Tree:
             tree = calls.perform(start)
@@ -62,7 +62,7 @@ class Segments:
             return calls.in_a_row(partial(run, start))
 
         if async_op:
-            return calls.member.later(job, new_results=out is None)
+            return calls.member.later(job, handoff, new_results=out is None)
         return calls.or_differentiated(self._stages, x, first, job) if out is None else calls.member.now(job)
 
     def bind(self, x: Tree, out: Tree) -> Bound:

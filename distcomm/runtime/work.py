@@ -3,11 +3,11 @@
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distcomm.errors import DistcommError, raised_by_handler, warn
-from distcomm.gpu.streams import OWN_THREAD
+from distcomm.gpu.streams import OWN_THREAD, Handoff
 from distcomm.public import public
 from distcomm.tensors.gpu_memory import used_on_current_stream
 from distcomm.tensors.libraries import callers_grad_mode
@@ -31,9 +31,9 @@ class _Unseen:
 class Work:
     """A call made with `async_op=True`. Leave its tensors alone until `wait` returns."""
 
-    def __init__(self, _new_results: bool = False) -> None:
-        self._new_results, self._process = _new_results, _process
-        self._done = False
+    def __init__(self, _handoffs: Sequence[Handoff] = (), _new_results: bool = False) -> None:
+        self._handoffs, self._new_results, self._process = _handoffs, _new_results, _process
+        self._done = False  # The host's part is. The GPU's may only have been queued.
         self._latch = threading.Lock()  # held until then; an Event costs ten times as much
         self._latch.acquire()
         self._lock = threading.Lock()
@@ -44,18 +44,20 @@ class Work:
 
     @public()
     def done(self) -> bool:
-        """Whether the call has finished, with a result or an error. Does not block.
+        """Whether the call has finished, with a result or an error, on the GPU too. Does not block.
 
         >>> work = world.barrier(async_op=True)
         >>> work.wait()
         >>> work.done()
         True
         """
-        return self._done
+        return self._done and all(handoff.has_finished() for handoff in self._handoffs)
 
     @public()
     def wait(self) -> Any:
         """Returns the call's result or raises its error, as often as asked.
+
+        For GPU tensors it makes the current stream wait for the call, and does not wait for the GPU itself.
 
         >>> world.all_reduce(1, async_op=True).wait()
         2
@@ -65,30 +67,35 @@ class Work:
                 self._latch.release()
             elif self._process is not _process:
                 raise DistcommError("this process was forked while the call was under way; only its parent can wait")
-        if self._error and self._unseen:
-            self._unseen.text = None
-            raise self._error
+        for handoff in self._handoffs:
+            handoff.join()
+        self._raise_error()
         if self._new_results:
             for tensor in tensors_of(self._result):
                 used_on_current_stream(tensor)
         return self._result
 
+    def _raise_error(self) -> None:
+        if self._error and self._unseen:
+            self._unseen.text = None
+            raise self._error
+
     def _on_done(self, callback: Callable[[], object]) -> None:
         with self._lock:
-            if not self.done():
+            if not self._done:
                 self._callbacks.append(callback)
                 return
         callback()
 
     def _giving(self, result: Any) -> "Work":
         """A work that ends as this one does, but with another result."""
-        other = Work()
+        other = Work(self._handoffs)
 
-        def wait() -> Any:
-            self.wait()
+        def outcome() -> Any:
+            self._raise_error()
             return result
 
-        self._on_done(lambda: other._run(wait))
+        self._on_done(lambda: other._run(outcome))
         return other
 
     def _finish(self, result: Any = None, error: BaseException | None = None) -> None:
@@ -110,6 +117,18 @@ class Work:
         else:
             self._finish(result)
 
+    def _run_at_once(self, job: Callable[[], Any]) -> "Work":
+        """Runs it on the caller's thread, where an interrupt is raised and not kept."""
+        try:
+            result = job()
+        except Exception as error:
+            if raised_by_handler(error):
+                raise
+            self._finish(error=error)
+        else:
+            self._finish(result)
+        return self
+
 
 def finished_work(result: Any) -> Work:
     work = Work()
@@ -126,33 +145,22 @@ def failed_work(error: BaseException) -> Work:
     return work
 
 
-def work_from(job: Callable[[], Any], new_results: bool = False) -> Work:
-    """Runs the job at once."""
-    try:
-        result = job()
-    except Exception as error:
-        return failed_work(error)
-    work = Work(new_results)
-    work._finish(result)
-    return work
-
-
-def without_thread(job: Callable[[], Any], new_results: bool) -> Work:
+def without_thread(work: Work, job: Callable[[], Any]) -> Work:
     warn("a background thread cannot be started, so this async call is made at once")
-    return work_from(job, new_results)
+    return work._run_at_once(job)
 
 
 Job = tuple[Work, Callable[[], Any]]
 
 
-def new_job(run: Callable[[], Any], new_results: bool) -> Job:
+def new_job(work: Work, run: Callable[[], Any]) -> Job:
     grad_mode = callers_grad_mode()
 
     def as_the_caller() -> Any:
         with grad_mode():
             return run()
 
-    return Work(new_results), as_the_caller
+    return work, as_the_caller
 
 
 class Worker:
@@ -181,13 +189,15 @@ class Worker:
             self._started = True
         return True
 
-    def submit(self, run: Callable[[], Any], new_results: bool = False) -> Work:
-        """Without a thread, the job is run at once."""
+    def submit(self, run: Callable[[], Any], handoff: Handoff | None = None, new_results: bool = False) -> Work:
+        """The job is run at once if a graph is to capture it, or there is no thread."""
+        work = Work([handoff] if handoff else [], new_results)
+        if handoff and handoff.captured:
+            return work._run_at_once(run)
         if not self.start():
-            return without_thread(run, new_results)
-        job = new_job(run, new_results)
-        self.jobs.put(job)
-        return job[0]
+            return without_thread(work, run)
+        self.jobs.put(new_job(work, run))
+        return work
 
     def _serve(self) -> None:
         self._threads.append(threading.current_thread())

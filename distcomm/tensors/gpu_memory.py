@@ -5,24 +5,69 @@ is safe only if no other stream has work queued on it. Whoever puts memory to us
 """
 
 import sys
+import threading
 import weakref
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 _NOT_READY = 600  # the runtime's status
 
 
-@dataclass
-class _Dropped:
+class _Dropped(NamedTuple):
     memory: object
+    nbytes: int
     device: int
     stream: Any
-    event: Any = None  # It follows all that the stream had queued when the memory was dropped.
+
+
+@dataclass
+class Held:
+    key: object
+    memory: object
+    nbytes: int
+    event: Any
+
+
+class _Holds:
+    """What one GPU's streams are still using, oldest first."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[object, Held] = {}
+        self.nbytes = 0
+        # The host can run far ahead, and would otherwise fill the GPU with tensors that the program has dropped.
+        self.limit = _cuda().runtime.memGetInfo()[1] // 8
+
+    def add(self, held: Held) -> None:
+        with _lock:
+            if earlier := self.by_key.get(held.key):
+                self.remove(earlier)
+            self.by_key[held.key] = held
+            self.nbytes += held.nbytes
+
+    def remove(self, held: Held) -> None:
+        with _lock:
+            if self.by_key.get(held.key) is held:
+                del self.by_key[held.key]
+                self.nbytes -= held.nbytes
+
+    def release_finished(self) -> None:
+        with _lock:
+            while self.by_key and has_happened((oldest := next(iter(self.by_key.values()))).event):
+                self.remove(oldest)
+
+    def make_room(self, newest: Held) -> None:
+        while self.nbytes - newest.nbytes > self.limit:
+            with _lock:
+                oldest = next(iter(self.by_key.values()), newest)
+            oldest.event.synchronize()
+            self.remove(oldest)
 
 
 _dropped: deque[_Dropped] = deque()
+_holds: dict[int, _Holds] = {}
+_lock = threading.RLock()
 
 
 def _cuda() -> Any:
@@ -48,9 +93,27 @@ def event_on(stream: Any) -> Any:
     return stream.record(_cuda().Event(disable_timing=True))
 
 
-def keep(memory: object, *, after: object, device: int, stream: Any) -> None:
+def keep(memory: object, *, after: object, device: int, stream: Any, nbytes: int = 0) -> None:
     """Keeps `memory` until the object `after` is dropped, and `stream` has done all that it had queued by then."""
-    weakref.finalize(after, _drop, _Dropped(memory, device, stream)).atexit = False
+    weakref.finalize(after, _drop, _Dropped(memory, nbytes, device, stream)).atexit = False
+
+
+def hold(addresses: bytes, memory: object, nbytes: int) -> Held:
+    """Keeps `memory` until CuPy's current stream has done what it has queued. Tensors that come again count once."""
+    stream, holds = _cuda().get_current_stream(), _holds_on(_cuda().runtime.getDevice())
+    holds.add(held := Held((addresses, stream.ptr), memory, nbytes, event_on(stream)))
+    holds.make_room(held)
+    return held
+
+
+def _holds_on(device: int) -> _Holds:
+    return _holds.get(device) or _holds.setdefault(device, _Holds())
+
+
+def let_go(held: Held) -> None:
+    """Ends a hold early, since every stream that could reuse the memory has been made to wait."""
+    for holds in list(_holds.values()):
+        holds.remove(held)
 
 
 def used_on_current_stream(tensor: Any) -> None:
@@ -59,7 +122,7 @@ def used_on_current_stream(tensor: Any) -> None:
         tensor.record_stream(sys.modules["torch"].cuda.current_stream(tensor.device))  # PyTorch's own form of `keep`
     elif (cupy := sys.modules.get("cupy")) and isinstance(tensor, cupy.ndarray):
         device = tensor.device.id
-        keep(tensor.data, after=tensor, device=device, stream=_cuda().get_current_stream(device))
+        keep(tensor.data, after=tensor, device=device, stream=_cuda().get_current_stream(device), nbytes=tensor.nbytes)
 
 
 def _drop(dropped: _Dropped) -> None:
@@ -69,31 +132,25 @@ def _drop(dropped: _Dropped) -> None:
 
 def release_finished() -> None:
     """Gives back the dropped memory of the current GPU that no stream needs any longer."""
-    if not _dropped:
+    if not (_dropped or _holds):
         return
     # After an error on the GPU, or in a forked child, every query fails. The program's next call will say so.
     with suppress(_cuda().runtime.CUDARuntimeError, IndexError):
-        if _is_capturing():  # A query would spoil the graph.
-            return
         device = _cuda().runtime.getDevice()
+        holds = _holds.get(device)
+        if not (_dropped or (holds and holds.by_key)) or _is_capturing():  # A query would spoil the graph.
+            return
         for _ in range(len(_dropped)):
             dropped = _dropped.popleft()  # Another thread may have taken the last, hence the IndexError.
-            if dropped.device != device or not _is_finished(dropped):
+            if dropped.device != device or dropped.stream.is_capturing():
                 _dropped.append(dropped)
+            elif not is_idle(dropped.stream.ptr):
+                _holds_on(device).add(Held(object(), dropped.memory, dropped.nbytes, event_on(dropped.stream)))
+        if holds:
+            holds.release_finished()
 
 
 def _is_capturing() -> bool:
     torch = sys.modules.get("torch")
     in_torch = torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     return bool(in_torch or _cuda().get_current_stream().is_capturing())
-
-
-def _is_finished(dropped: _Dropped) -> bool:
-    if dropped.event:
-        return has_happened(dropped.event)
-    if dropped.stream.is_capturing():
-        return False
-    if is_idle(dropped.stream.ptr):
-        return True
-    dropped.event = event_on(dropped.stream)
-    return False

@@ -54,6 +54,8 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: dc.Group, store: Store) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self._group = group
+        # FSDP2 orders its streams so that buffers are reused at once, and holding them would raise its peak memory.
+        group._calls.gpu.trusts_streams = True
         self._store = store
         self._name = ""
         # DDP's join counts the active ranks with a one-element all-reduce, hands the Work to C++ and drops it.

@@ -14,7 +14,6 @@ from torch.futures import Future
 import distcomm as dc
 from distcomm.public import methods_not_compiled
 
-_NO_GPU = -1
 _this_thread = threading.local()
 
 # Completing a future runs the user's callbacks, which may compute at length or wait for another
@@ -39,6 +38,7 @@ class Work(dist.Work):
         self._pending = pending
         self._results = results
         self._finish, self._finishing = finish, threading.Lock()
+        self._finished: torch.cuda.Event | None = None
 
     def is_completed(self) -> bool:
         done = self._pending is None or self._pending.done()
@@ -60,7 +60,14 @@ class Work(dist.Work):
             if self._finish:
                 self._finish(result)
                 self._finish = None
+                if device := self._gpu():
+                    self._finished = torch.cuda.current_stream(device).record_event()
+            elif self._finished:  # Another stream may have done that work.
+                torch.cuda.current_stream(self._gpu()).wait_event(self._finished)
         return True
+
+    def _gpu(self) -> torch.device | None:
+        return next((tensor.device for tensor in self._results if tensor.is_cuda), None)
 
     def synchronize(self) -> None:
         self.wait()
@@ -81,13 +88,13 @@ class Work(dist.Work):
         return self.exception() is None
 
     def get_future(self) -> Future[list[torch.Tensor]]:
-        device = next((tensor.get_device() for tensor in self._results if tensor.is_cuda), _NO_GPU)
-        finished: Future[Any] = Future(devices=[] if device == _NO_GPU else [torch.device("cuda", device)])
+        device = self._gpu()
+        finished: Future[Any] = Future(devices=[device] if device else [])
         # C++ callers such as DDP see an error only if a callback raised it: `set_exception` gives them a value.
         future = finished.then(lambda _: self.result())
         if self._pending is None:
             finished.set_result(self._results)  # with tensors as its value, it follows the stream that the call is on
-        elif self._pending.done() or hasattr(_this_thread, "runs_callbacks"):
+        elif self._pending._done or hasattr(_this_thread, "runs_callbacks"):
             finished.set_result(None)
         else:
             self._pending._on_done(lambda: _complete(finished, device))
@@ -97,9 +104,9 @@ class Work(dist.Work):
 methods_not_compiled(Work)
 
 
-def _complete(finished: Future[None], device: int) -> None:
+def _complete(finished: Future[None], device: torch.device | None) -> None:
     def on_device() -> None:
-        if device != _NO_GPU:  # callbacks get the GPU that is current here, and a new thread's is GPU 0
+        if device:  # Callbacks get the GPU that is current here, and a new thread's is GPU 0.
             torch.cuda.set_device(device)
         finished.set_result(None)
 

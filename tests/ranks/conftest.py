@@ -45,3 +45,10 @@ def descriptions(monkeypatch):
 @pytest.fixture
 def shared_folder(world, tmp_path):
     return Path(world.broadcast_object(str(tmp_path)))
+
+
+@pytest.fixture
+def queued():
+    """For tests of the transports that only queue their work."""
+    if os.environ.get("DISTCOMM_GPU_TRANSPORT") in ("host", "mpi"):
+        pytest.skip("this transport waits for the data")

@@ -236,7 +236,7 @@ def test_a_bad_out_on_one_rank_leaves_every_out_untouched(world, kind):
     assert_still_works(world)
 
 
-@pytest.mark.parametrize("step", ["call.check_read", "call.Handoff", "agreement.Binding"])
+@pytest.mark.parametrize("step", ["call.check_read", "gpu_site.Handoff", "agreement.Binding"])
 def test_running_out_of_memory_while_planning(world, last, step, monkeypatch):
     def exhausted(*arguments):
         raise MemoryError

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 
 import numpy as np
 
@@ -41,3 +42,35 @@ def user_stream(kind):
 def keep_busy(stream, milliseconds):
     with stream:
         _spin_kernel()((1,), (1,), (np.int64(milliseconds * 2_000_000),))
+
+
+@contextlib.contextmanager
+def stalled(stream):
+    """The stream goes no further until the block ends. If that takes 20 s, the block has waited for the stream."""
+    go_on, timed_out = threading.Event(), []
+    stream.launch_host_func(lambda _: go_on.wait(20) or timed_out.append(True), None)
+    try:
+        yield
+    finally:
+        go_on.set()
+    stream.synchronize()
+    assert not timed_out, "the host waited for the GPU"
+
+
+def captured(kind, job):
+    """Captures the job in a graph of `kind`'s library. Gives the function that replays it on the current stream."""
+    if kind.name != "cupy":
+        import torch
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            torch.zeros(1, device="cuda")  # PyTorch warns of an empty graph.
+            job()
+        return graph.replay
+    with user_stream(kind) as stream:
+        stream.begin_capture()
+        try:
+            job()
+        finally:
+            graph = stream.end_capture()
+    return graph.launch

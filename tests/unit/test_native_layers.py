@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 NATIVE = Path(__file__).parents[2] / "distcomm" / "native"
-LAYERS = ["loops", "copy", "wire", "exchange", "read", "plan", "p2p", "route", "bindings"]
+LAYERS = ["loops", "copy", "wire", "exchange", "read", "plan", "gpu", "p2p", "route", "bindings"]
 WITHOUT_PYTHON = {"loops", "copy", "wire"}
 
 

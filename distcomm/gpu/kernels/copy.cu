@@ -1,4 +1,4 @@
-// The GPU's copy engine: one launch walks a whole table of runs. gpu/rows.py writes the table.
+// The GPU's copy engine: one launch walks a whole table of runs. native/gpu/rows.cpp writes the table.
 // Alignment is looked at here, since a table serves whatever addresses a call has.
 // Each header uses those before it, and the blank lines keep clang-format from sorting them.
 #include "places.cuh"

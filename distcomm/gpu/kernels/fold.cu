@@ -1,5 +1,5 @@
 // The GPU's reduce engine: folds dense slots of staging memory in order, 16 bytes of each to a thread.
-// gpu/tables.py writes the table, and defines VARIANT as the sources' Number.
+// gpu/tables.py writes the table, and puts the sources' Number in VARIANT.
 // Each header uses those before it, and the blank lines keep clang-format from sorting them.
 #include "places.cuh"
 
@@ -36,8 +36,10 @@ DEVICE void fold(const Fold& table) {
   ((Vector<To, N>*)table.target)[at] = result;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) distcomm_fold(const Fold* table, Addresses) {
-  const int reads = VARIANT, writes = number_of(table->writes);
+extern "C" __global__ void __launch_bounds__(kThreads)
+    distcomm_fold(const Fold* resident, const NOT_COPIED Addresses addresses) {
+  const Fold* table = kRiding ? (const Fold*)addresses.riders() : resident;
+  const int reads = (u64)VARIANT & 0xff, writes = number_of(table->writes);
   if (is_float(reads))
     with_float(reads,
                [&](auto from) { with_float(writes, [&](auto to) { fold<decltype(from), decltype(to)>(*table); }); });

@@ -11,7 +11,7 @@ typedef unsigned char u8;
 constexpr int kThreads = 256;
 constexpr bool kRiding = (u64)VARIANT >> 48;  // whether the table comes with the addresses
 
-// Where a call's tensors lie, by slot, as native/bindings/gpu_launch.h passes it.
+// Where a call's tensors lie, by slot, as native/gpu/launch.h passes it.
 struct Addresses {
   char* const* many;  // or null
   char* few[64];

@@ -1,15 +1,13 @@
 """The seam for GPU transports: staging memory on the device, and a way to move slots of it between ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import distcomm._native as _native
-from distcomm.gpu.streams import current_stream
+from distcomm.gpu.graphs import Capture
+from distcomm.gpu.tables import Addresses, Table
 from distcomm.host.mpi import Channel
 from distcomm.schedules.steps import Topology
-from distcomm.tensors.gpu_memory import is_idle
 from distcomm.tensors.libraries import load_cupy
 
 
@@ -19,31 +17,95 @@ class Message(NamedTuple):
     peer: int
 
 
+class Reduction(NamedTuple):
+    """The link's own sum of all ranks' first banks, into the second."""
+
+    dtype: str
+    elements: int
+    scatters: bool
+
+
+class Move(NamedTuple):
+    """What passes between the ranks after a tick."""
+
+    sends: Sequence[Message]
+    receives: Sequence[Message]
+    reduction: Reduction | None = None
+
+
+class Party(NamedTuple):
+    """The ranks of an exchange; those that may read what this rank sends; and those whose data it may read."""
+
+    ranks: tuple[int, ...]
+    readers: tuple[int, ...]
+    writers: tuple[int, ...]
+
+
+Step = Callable[[int, int], object]  # It takes the stream, and the tag of the call.
+
+
+class Script(NamedTuple):
+    """All that a call queues: tables, a step of the link, more tables, and so on."""
+
+    name: str
+    party: Party
+    tables: list[list[Table]]
+    steps: list[Step]  # There is one fewer of these.
+
+    def play(self, addresses: Addresses, stream: int, tag: int) -> None:
+        for tables, step in zip(self.tables, self.steps, strict=False):
+            for table in tables:
+                table.run(addresses, stream)
+            step(stream, tag)
+        for table in self.tables[-1]:
+            table.run(addresses, stream)
+
+
+class Context(NamedTuple):
+    """What a link needs of its group."""
+
+    channel: Channel
+    wire: _native.Wire
+    device: int
+    ordered: bool
+    timeout: Callable[[], float]
+    abort_at_exit: Callable[[str], None]
+
+
 class Link:
     """Staging memory is four banks: what is sent, what is received, and the input and the output of a fold.
 
-    A tick's kernels and its move run one after the other on the current stream, so no bank is needed twice.
+    A tick's kernels and its move run one after the other on one stream, so no bank is needed twice.
+    The link's device is current in every method.
     """
 
     bank_bytes = 32 << 20
-    reduces = False  # it has a reduction of its own, which may be used
+    reduces = False  # It has a reduction of its own, which may be used.
+    first_bank = 0  # that the next collective sends from
 
-    def __init__(
-        self, channel: Channel, wire: _native.Wire, ordered: bool, abort_at_exit: Callable[[str], None]
-    ) -> None:
-        self.channel, self.wire, self.ordered, self.abort_at_exit = channel, wire, ordered, abort_at_exit
-        self.topology = Topology([[rank] for rank in range(channel.size)])
+    def __init__(self, context: Context) -> None:
+        self.context, self.channel, self.wire = context, context.channel, context.wire
+        everyone = tuple(range(self.channel.size))
+        others = tuple(rank for rank in everyone if rank != self.channel.rank)
+        self.group = Party(everyone, others, others)
+        self.topology = Topology([[rank] for rank in everyone])
         self.memory: Any = None
 
-    def allocate(self) -> Any:
-        """Gives what the other ranks need to know, as JSON values."""
-        self.memory = load_cupy().cuda.Memory(4 * self.bank_bytes)  # not the pool's: IPC shares whole allocations
+    def allocate(self) -> None:
+        self.memory = load_cupy().cuda.Memory(4 * self.bank_bytes)  # IPC shares whole allocations, so not the pool's.
 
-    def connect(self, offers: Sequence[Any]) -> None:
-        pass
+    def offer(self, ranks: tuple[int, ...]) -> Any:
+        """What those ranks need to know of this one to connect, as JSON values."""
+
+    def connect(self, ranks: tuple[int, ...], offers: Sequence[Any]) -> None:
+        """The ranks are the whole group, or the two of a message."""
+
+    def is_idle(self) -> bool:
+        """Whether the GPU has finished all calls."""
+        return True
 
     def disconnect(self) -> None:
-        """Stops using the other ranks' memory. Every rank does this before any releases its own."""
+        """Stops using the other ranks' memory. Every rank does this, once it is idle, before any releases its own."""
 
     def release(self) -> None:
         self.memory = None
@@ -51,21 +113,14 @@ class Link:
     def bank(self, number: int) -> int:
         return int(self.memory.ptr) + number * self.bank_bytes
 
-    def outbox(self, tick: int, local_rank: int | None = None) -> int:
-        """Where this rank, or a local peer in its island, puts what it sends during a tick."""
+    def outbox(self, tick: int, rank: int | None = None) -> int:
+        """Where this rank, or a local peer, puts what it sends during a tick. Ticks count from the first bank."""
         return self.bank(0)
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Encloses one exchange."""
-        yield
-        self.synchronise()
-
-    def move(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+    def steps(self, moves: Sequence[Move], party: Party, first_bank: int) -> list[Step]:
+        """One for before the first tick, one for each move, and one for after the last tick."""
         raise NotImplementedError
 
-    def reduce(self, dtype: str, count: int, scatter: bool) -> None:
+    def run_collective(self, script: Script, addresses: Addresses, stream: int, capture: Capture | None) -> None:
+        """All ranks have agreed on it."""
         raise NotImplementedError
-
-    def synchronise(self) -> None:
-        self.channel.until(partial(is_idle, current_stream()))

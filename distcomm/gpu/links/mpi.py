@@ -1,15 +1,16 @@
 """GPU memory handed straight to an MPI that says it is CUDA-aware."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from distcomm.gpu.links.link import Link, Message
+from distcomm.gpu.links.blocking import BlockingLink
+from distcomm.gpu.links.link import Move
 from distcomm.host.mpi import GPU_TAG
 
 
-class CudaMpiLink(Link):
-    def move(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        self.synchronise()  # MPI knows nothing of streams
+class CudaMpiLink(BlockingLink):
+    def move(self, move: Move, stream: int, tag: int) -> None:
+        self.synchronise(stream, tag)
+        sends, receives = move.sends, move.receives
         comm, memory = self.channel.comm, self.channel.memory
 
         def post() -> list[Any]:

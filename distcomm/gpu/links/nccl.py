@@ -1,18 +1,15 @@
 """GPU memory moved by NCCL, which is started over MPI and entered only once all ranks have agreed."""
 
+import ctypes
 import importlib
-import random
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+import weakref
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from distcomm.gpu.links.link import Link, Message
-from distcomm.tensors.libraries import load_cupy
-
-_TURN = 4  # an even digest, which no plan has
-_in_nccl = threading.Lock()
+from distcomm.gpu.links.enqueued import EnqueuedLink
+from distcomm.gpu.links.link import Context, Move, Party, Step
 
 
 def _nccl() -> Any:
@@ -26,62 +23,70 @@ def nccl_available() -> bool:
         return False
 
 
-class NcclLink(Link):
-    _comm: Any = None
+def _abort(comm: Any, process: int) -> None:
+    if os.getpid() == process:
+        comm.abort()  # Nothing is pending, and unlike `destroy` this never waits for other ranks.
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(comm))
 
-    def allocate(self) -> Any:
-        super().allocate()
-        self.reduces = not self.ordered
-        return _nccl().get_unique_id().hex() if self.channel.rank == 0 else None
 
-    def connect(self, offers: Sequence[Any]) -> None:
-        with self._exclusive():
-            self._comm = _nccl().NcclCommunicator(self.channel.size, bytes.fromhex(offers[0]), self.channel.rank)
+class _Communicator:
+    """Ending one waits until every graph that uses it is gone. So graphs keep this, and it is not ended at exit."""
+
+    def __init__(self, ranks: tuple[int, ...], identity: bytes, rank: int) -> None:
+        self.ranks = ranks
+        self.nccl = _nccl().NcclCommunicator(len(ranks), identity, ranks.index(rank))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.nccl))  # CuPy would end it when Python frees it.
+        weakref.finalize(self, _abort, self.nccl, os.getpid()).atexit = False
+
+
+class NcclLink(EnqueuedLink):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.reduces = not context.ordered
+        # Until a collective has made the group's own, each pair that exchanges messages has one.
+        self._communicators: dict[tuple[int, ...], _Communicator] = {}
+
+    def offer(self, ranks: tuple[int, ...]) -> Any:
+        return _nccl().get_unique_id().hex() if self.channel.rank == ranks[0] else None
+
+    def connect(self, ranks: tuple[int, ...], offers: Sequence[Any]) -> None:
+        if ranks not in self._communicators:
+            self._communicators[ranks] = _Communicator(ranks, bytes.fromhex(offers[0]), self.channel.rank)
+
+    def is_connected(self, ranks: tuple[int, ...]) -> bool:
+        return self.group.ranks in self._communicators or ranks in self._communicators
+
+    def check_errors(self) -> None:
+        for communicator in list(self._communicators.values()):
+            communicator.nccl.check_async_error()
 
     def release(self) -> None:
-        if self._comm:
-            self._comm.abort()  # nothing is pending, and unlike destroy this never waits for other ranks
-            self._comm = None
+        self._communicators.clear()
         super().release()
 
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """NCCL deadlocks if ranks enter the calls of two groups in different orders.
+    def needed_by_graphs(self) -> list[object]:
+        return [*super().needed_by_graphs(), self._communicators[self.group.ranks]]
 
-        So a group goes ahead only while each of its ranks holds its process's lock, and otherwise backs off.
-        """
-        while True:
-            held = _in_nccl.acquire(blocking=False)
+    def steps(self, moves: Sequence[Move], party: Party, first_bank: int) -> list[Step]:
+        opening, pulse, closing = self.batches([(), (), ()])
+        return [opening, *(partial(self._move, move, party.ranks, pulse) for move in moves), closing]
+
+    def _move(self, move: Move, ranks: tuple[int, ...], pulse: Step, stream: int, tag: int) -> None:
+        nccl, communicator = _nccl(), self._communicators.get(self.group.ranks) or self._communicators[ranks]
+        comm, place_of = communicator.nccl, communicator.ranks.index
+        if move.reduction:
+            dtype, elements, scatters = move.reduction
+            collective = comm.reduceScatter if scatters else comm.allReduce
+            collective(
+                self.bank(0), self.bank(1), elements, getattr(nccl, f"NCCL_{dtype.upper()}"), nccl.NCCL_SUM, stream
+            )
+        else:
+            nccl.groupStart()
             try:
-                if self.wire.agree(_TURN * held):
-                    yield
-                    return
+                for address, nbytes, peer in move.receives:
+                    comm.recv(address, nbytes, nccl.NCCL_UINT8, place_of(peer), stream)
+                for address, nbytes, peer in move.sends:
+                    comm.send(address, nbytes, nccl.NCCL_UINT8, place_of(peer), stream)
             finally:
-                if held:
-                    _in_nccl.release()
-            time.sleep(random.SystemRandom().uniform(0, 1e-3))
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        with self._exclusive():
-            try:
-                with super().turn():
-                    yield
-            except BaseException as error:
-                self.abort_at_exit(f"an exchange stopped inside NCCL: {error!r}")  # its kernels wait for ever
-                raise
-
-    def move(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        nccl, stream = _nccl(), load_cupy().cuda.get_current_stream().ptr
-        nccl.groupStart()
-        for address, nbytes, peer in receives:
-            self._comm.recv(address, nbytes, nccl.NCCL_UINT8, peer, stream)
-        for address, nbytes, peer in sends:
-            self._comm.send(address, nbytes, nccl.NCCL_UINT8, peer, stream)
-        nccl.groupEnd()
-
-    def reduce(self, dtype: str, count: int, scatter: bool) -> None:
-        """Sums the first bank into the second."""
-        nccl, stream = _nccl(), load_cupy().cuda.get_current_stream().ptr
-        collective = self._comm.reduceScatter if scatter else self._comm.allReduce
-        collective(self.bank(0), self.bank(1), count, getattr(nccl, f"NCCL_{dtype.upper()}"), nccl.NCCL_SUM, stream)
+                nccl.groupEnd()
+        pulse(stream, tag)

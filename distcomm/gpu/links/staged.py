@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from distcomm.gpu.links.link import Link, Message
+from distcomm.gpu.links.blocking import BlockingLink
+from distcomm.gpu.links.link import Message, Move
+from distcomm.gpu.streams import record
 from distcomm.host.mpi import GPU_TAG
-from distcomm.tensors.gpu_memory import event_on, has_happened
+from distcomm.tensors.gpu_memory import has_happened
 from distcomm.tensors.libraries import load_cupy
 
 _PIECE = 2 << 20
@@ -18,7 +20,7 @@ def _pieces(messages: Sequence[Message]) -> Iterator[Message]:
             yield Message(address + at, min(_PIECE, nbytes - at), peer)
 
 
-class StagedLink(Link):
+class StagedLink(BlockingLink):
     _pinned: Any = None
 
     def allocate(self) -> None:
@@ -29,20 +31,18 @@ class StagedLink(Link):
         self._pinned = None
         super().release()
 
-    def move(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+    def move(self, move: Move, stream: int, tag: int) -> None:
         cuda, comm, memory = load_cupy().cuda, self.channel.comm, self.channel.memory
-        stream, runtime, mirror = cuda.get_current_stream(), cuda.runtime, self._pinned.ptr - self.memory.ptr
-        last_read = event_on(stream)
+        runtime, mirror = cuda.runtime, self._pinned.ptr - self.memory.ptr
+        last_read = record(stream)
         leaving: deque[tuple[Any, Message]] = deque()
-        for piece in _pieces(sends):
-            runtime.memcpyAsync(
-                piece.address + mirror, piece.address, piece.nbytes, runtime.memcpyDeviceToHost, stream.ptr
-            )
-            leaving.append((event_on(stream), piece))
+        for piece in _pieces(move.sends):
+            runtime.memcpyAsync(piece.address + mirror, piece.address, piece.nbytes, runtime.memcpyDeviceToHost, stream)
+            leaving.append((record(stream), piece))
         self.channel.until(lambda: has_happened(last_read))  # the last tick's uploads have left the pinned memory
         arriving = deque(
             (comm.Irecv(memory(piece.address + mirror, piece.nbytes), piece.peer, GPU_TAG), piece)
-            for piece in _pieces(receives)
+            for piece in _pieces(move.receives)
         )
         sent = []
 
@@ -52,7 +52,7 @@ class StagedLink(Link):
                 sent.append(comm.Isend(memory(address + mirror, nbytes), peer, GPU_TAG))
             while arriving and arriving[0][0].Test():
                 address, nbytes, _ = arriving.popleft()[1]
-                runtime.memcpyAsync(address, address + mirror, nbytes, runtime.memcpyHostToDevice, stream.ptr)
+                runtime.memcpyAsync(address, address + mirror, nbytes, runtime.memcpyHostToDevice, stream)
             return self.channel.mpi.Request.Testall(sent) and not leaving and not arriving
 
         self.channel.until(advance)

@@ -14,6 +14,8 @@ void bind_messages(nb::module_& m) {
       .def("make_room", [](Transfer& self) { return (uintptr_t)dynamic_cast<Receiving&>(self).make_room(); })
       .def("rewind", [](Transfer& self) { return dynamic_cast<Receiving&>(self).rewind(); })
       .def("put_back", [](Transfer& self) { dynamic_cast<Receiving&>(self).put_back(); })
+      .def("skip", &Transfer::skip)
+      .def_prop_ro("offer", &Transfer::offer)
       .def("raise_failure", &Transfer::raise_failure)
       .def_prop_ro("busy", &Transfer::busy)
       .def_prop_ro("under_way", &Transfer::under_way)
@@ -46,8 +48,8 @@ void bind_messages(nb::module_& m) {
   nb::class_<Transfers>(m, "Transfers", collects_failure<Transfers>())
       .def(nb::init<Post&>(), nb::keep_alive<1, 2>())
       .def("send",
-           [](Transfers& self, int to, int tag, bool duplex, nb::bytes description, int64_t bytes) {
-             self.send(to, tag, duplex, std::string(view_of(description)), bytes);
+           [](Transfers& self, int to, int tag, bool duplex, nb::bytes description, int64_t bytes, int64_t offer) {
+             self.send(to, tag, duplex, std::string(view_of(description)), bytes, offer);
              return self.sending;
            })
       .def("receive",

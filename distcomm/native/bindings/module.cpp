@@ -1,6 +1,5 @@
 #include "bindings/module.h"
 
-#include "bindings/gpu_launch.h"
 #include "bindings/records.h"
 #include "exchange/rounds.h"
 #include "loops/instruction_set.h"
@@ -38,10 +37,7 @@ NB_MODULE(_native, m) {
   nb::exception<MpiFailure>(m, "MpiFailure");
   nb::register_exception_translator(translate_broken_rule);
   m.attr("BESIDE_BANKS") = kBesideBanks;
-  m.attr("FEW_ADDRESSES") = kFewAddresses;
-  m.attr("RIDING_WORDS") = kRidingWords;
   m.attr("HANDING_OVER") = kHandingOver;
-  m.attr("GPU_THREADS") = kGpuThreads;
   m.attr("BANKS") = kBanks;
   m.attr("PIPES_BYTES") = Pipe::kPerRank * Pipe::kBytes;
   m.attr("WIRE_TAGS") = kDataTag + 1;
@@ -55,18 +51,8 @@ NB_MODULE(_native, m) {
   m.def("know_torch", Torch::know);
   m.def("torch_stream", Torch::current_stream);
 
-  nb::class_<GpuKernel>(m, "GpuKernel")
-      .def("__init__",
-           [](GpuKernel* self, uintptr_t launcher, uintptr_t function, unsigned blocks, nb::bytes riders) {
-             new (self) GpuKernel{launcher, function, blocks, std::string(view_of(riders))};
-           })
-      .def("launch", [](const GpuKernel& self, uintptr_t stream, uintptr_t table, uintptr_t many, nb::bytes packed) {
-        const std::string_view addresses = view_of(packed);
-        const nb::gil_scoped_release released;  // A launch waits while the driver's queue is full.
-        return self.launch(stream, table, many, addresses.data(), addresses.size());
-      });
-
   bind_plans(m);
   bind_calls(m);
   bind_messages(m);
+  bind_gpu(m);
 }

@@ -16,6 +16,7 @@ namespace distcomm {
 void bind_plans(nanobind::module_& m);
 void bind_calls(nanobind::module_& m);
 void bind_messages(nanobind::module_& m);
+void bind_gpu(nanobind::module_& m);
 
 // An exception's traceback leads to the frames that hold the object which keeps it. These let Python collect that
 // cycle.

@@ -70,6 +70,7 @@ void bind_plans(nb::module_& m) {
       .def_prop_ro("device", &Tensors::device)
       .def_ro("inputs", &Tensors::inputs)
       .def_ro("movable", &Tensors::movable)
+      .def_prop_ro("memory", &Tensors::memory)
       .def_ro("cupy_device", &Tensors::cupy_device)
       .def_ro("torch_device", &Tensors::torch_device);
 
@@ -87,7 +88,6 @@ void bind_plans(nb::module_& m) {
   nb::class_<Pass>(m, "Pass")
       .def("run_on_host", &Pass::run_on_host)
       .def_prop_ro("uses_host", &Pass::uses_host)
-      .def("gpu_runs", [](const Pass& self) { return export_runs(self.gpu); })
       .def("gpu_sum",
            [](const Pass& self) { return self.sums_on_gpu ? nb::object(export_sum(*self.sum)) : nb::none(); });
 
@@ -105,6 +105,7 @@ void bind_plans(nb::module_& m) {
   nb::class_<Plan>(m, "Plan")
       .def("allocate", [](const Plan& self, Tensors& tensors) { self.results.allocate(tensors); })
       .def("suspects", [](Plan& self, Tensors& tensors) { return self.overlap.suspects(tensors); })
+      .def("is_in_place", [](const Plan& self, const Tensors& tensors) { return self.overlap.all_in_place(tensors); })
       .def("run_on_host", run_on_host, "wire"_a.none(), "tensors"_a, "agreed"_a = false)
       .def(
           "finish",
@@ -115,6 +116,8 @@ void bind_plans(nb::module_& m) {
       .def_prop_ro("needs_python", &Plan::needs_python)
       .def_prop_ro("exchanges_on_host", [](const Plan& self) { return self.exchange && !self.exchange->is_empty(); })
       .def_prop_ro("description", [](const Plan& self) { return distcomm::bytes_of(self.description); })
+      .def_prop_ro("all_on_gpu",
+                   [](const Plan& self) { return std::count(self.on_gpu.begin(), self.on_gpu.end() - 2, false) == 0; })
       .def_prop_ro("slots", [](const Plan& self) { return self.on_gpu.size() - 2; })
       .def("gpu_loads",
            [](const Plan& self) {

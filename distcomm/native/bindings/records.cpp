@@ -168,14 +168,6 @@ nb::tuple export_dims(const std::vector<Dim>& dims) {
   return nb::tuple(all);
 }
 
-nb::tuple export_run(const Run& run) {
-  nb::object pieces = nb::none();
-  if (!run.pieces.empty())
-    pieces = nb::make_tuple(nb::bytes(run.pieces.data(), run.pieces.size() * sizeof(Piece)), (int)run.pieces_moved_on);
-  return nb::make_tuple(run.src, run.dst, run.src_offset, run.dst_offset, run.from.code, run.to.code,
-                        export_dims(run.dims), pieces);
-}
-
 }  // namespace
 
 Recipe read_recipe(nb::handle written, std::shared_ptr<Schedules> schedules) {
@@ -244,15 +236,10 @@ Tuning read_tuning(nb::handle record) {
           .shared_lines_are_slow = field<bool>(record, "shared_lines_are_slow")};
 }
 
-nb::list export_runs(const std::vector<Run>& runs) {
-  nb::list all;
-  for (const Run& run : runs) all.append(export_run(run));
-  return all;
-}
-
 nb::tuple export_sum(const SumTable& sum) {
-  return nb::make_tuple(export_run(sum.run), export_dims(sum.lines), export_dims(sum.line), sum.partial.code,
-                        sum.subtotals, sum.parts);
+  const Run& run = sum.run;
+  return nb::make_tuple(run.src, run.src_offset, run.dst, run.dst_offset, run.from.code, export_dims(run.dims),
+                        export_dims(sum.lines), export_dims(sum.line), sum.partial.code, sum.subtotals, sum.parts);
 }
 
 }  // namespace distcomm

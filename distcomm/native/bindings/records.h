@@ -19,8 +19,7 @@ MpiApi read_mpi_api(nb::handle record);
 PostLayout read_post_layout(nb::handle record);
 Tuning read_tuning(nb::handle record);
 
-// These give the fields of the records in distcomm/gpu/runs.py.
-nb::list export_runs(const std::vector<Run>& runs);
+// Gives the fields of the record in distcomm/gpu/sums.py.
 nb::tuple export_sum(const SumTable& sum);
 
 }  // namespace distcomm

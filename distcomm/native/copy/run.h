@@ -24,7 +24,7 @@ inline char* locate(Addresses addresses, char* wire, int slot, int64_t offset) {
 // No tensor has more axes than this once axes of extent 1 are dropped, since its size fits 63 bits.
 constexpr int kMaxDims = 64;
 
-// The two sides of a copy. They are numbered as in distcomm/gpu/runs.py.
+// The two sides of a copy.
 enum Side { kSource = 1, kTarget = 2 };
 inline int64_t stride_on(const Dim& dim, Side side) { return side == kSource ? dim.src : dim.dst; }
 inline int64_t& stride_on(Dim& dim, Side side) { return side == kSource ? dim.src : dim.dst; }

@@ -18,8 +18,9 @@ Line Post::line(int peer, int tag, int sender) const {
   return {messages_, peer, layout_.first_tag + tag, layout_.note_tag, layout_.chunk_bytes, pipes};
 }
 
-std::shared_ptr<Transfer> Post::send(int to, int tag, bool duplex, const std::string& description, int64_t bytes) {
-  return enqueue(std::make_shared<Sending>(line(to, tag, layout_.rank), duplex, description, bytes), true);
+std::shared_ptr<Transfer> Post::send(int to, int tag, bool duplex, const std::string& description, int64_t bytes,
+                                     int64_t offer) {
+  return enqueue(std::make_shared<Sending>(line(to, tag, layout_.rank), duplex, description, bytes, offer), true);
 }
 
 std::shared_ptr<Transfer> Post::receive(int source, int tag, bool duplex) {

@@ -25,7 +25,8 @@ class Post {
   Post(const Post&) = delete;
 
   // Each waits for those begun before it with the same peer and tag to be ended.
-  std::shared_ptr<Transfer> send(int to, int tag, bool duplex, const std::string& description, int64_t bytes);
+  std::shared_ptr<Transfer> send(int to, int tag, bool duplex, const std::string& description, int64_t bytes,
+                                 int64_t offer);
   std::shared_ptr<Transfer> receive(int source, int tag, bool duplex);
   // One that is under way is abandoned: it strands those behind it, and is kept, since MPI may still use its memory.
   void end(Transfer& transfer);

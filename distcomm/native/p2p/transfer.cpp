@@ -51,6 +51,12 @@ void Transfer::load(std::shared_ptr<const Payload> payload, Tensors tensors) {
   tensors_.emplace(std::move(tensors));
 }
 
+void Transfer::skip() {
+  if (pipe() && !sends_) pipe()->release(envelope_.start + envelope_.bytes);
+  position_ = envelope_.bytes;
+  under_way_ = false;
+}
+
 bool Transfer::outgrows_cache() const { return worth_non_temporal(2 * envelope_.bytes << duplex_); }
 
 int64_t Transfer::next_piece(int64_t available) const {
@@ -98,15 +104,21 @@ void Transfer::copy(int64_t position, int64_t bytes, char* slot, bool packs, boo
            .wanted = nullptr});
 }
 
-Sending::Sending(Line line, bool duplex, const std::string& description, int64_t bytes) : Transfer(line, duplex) {
+Sending::Sending(Line line, bool duplex, const std::string& description, int64_t bytes, int64_t offer)
+    : Transfer(line, duplex) {
   if (description.size() > INT32_MAX) throw std::invalid_argument("the description of x has more than 2 GiB");
   description_ = description, envelope_.description_bytes = description.size(), envelope_.bytes = bytes;
+  envelope_.offer = offer;
 }
 
 bool Sending::step() {
-  if (!payload_) return busy_ = false, true;
+  if (!payload_ && !offer()) return busy_ = false, true;
   if (!under_way_) return send_envelope(), true;
   const bool told = line_.messages.done(envelope_requests_) && line_.messages.done(description_requests_);
+  if (!payload_) {
+    busy_ = !told;
+    return told;
+  }
   if (pipe() ? write_piece() : send_chunks()) return true;
   if (left_of_load() || !chunks_.empty() || (!unmoved() && !told)) return false;
   under_way_ = unmoved(), busy_ = false;
@@ -117,6 +129,7 @@ bool Sending::step() {
 int64_t Sending::worth_enclosing() const {
   constexpr int kWidestElement = 16;
   const int64_t bytes = envelope_.bytes, packets = bytes / Messages::kPacket * Messages::kPacket;
+  if (offer()) return 0;
   if (bytes <= kShort) return bytes;
   if (line_.pipes || !line_.messages.cuts_chunks() || bytes > line_.chunk_bytes) return 0;
   const int64_t rest = std::min(bytes, divide_up(bytes - packets, kWidestElement) * kWidestElement);
@@ -127,7 +140,7 @@ void Sending::send_envelope() {
   const int64_t enclosed = envelope_.enclosed_bytes = worth_enclosing();
   const bool far = line_.pipes && Pipe::at(line_.pipes, 0).reader_is_far();
   const bool left_to_mpi =
-      duplex_ && unmoved() > (far ? kMostPipedFar : kMostPipedInDuplex) && cursor(0).dense(unmoved());
+      duplex_ && !offer() && unmoved() > (far ? kMostPipedFar : kMostPipedInDuplex) && cursor(0).dense(unmoved());
   const bool piped = line_.pipes && enclosed < unmoved() && !left_to_mpi;
   for (int number = 0; piped && !pipe() && number < Pipe::kPerRank; ++number)
     if (Pipe::at(line_.pipes, number).claim(envelope_.bytes, envelope_.start)) envelope_.pipe = number;
@@ -203,6 +216,7 @@ void Receiving::put_back() {
 
 void Receiving::take_over(Receiving& earlier) {
   envelope_ = earlier.envelope_;
+  envelope_.offer = 0;  // The earlier one has declined it.
   description_ = std::move(earlier.description_);
   text_ = std::move(earlier.text_);
   room_ = std::move(earlier.room_);

@@ -38,6 +38,10 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   void raise_failure() const;
 
   void load(std::shared_ptr<const Payload> payload, Tensors tensors);
+  // A sender may offer to move the bytes between the GPUs. Its envelope then goes before any load, with this number,
+  // which is otherwise 0. If the two ranks then do move them, each skips them here.
+  int64_t offer() const { return envelope_.offer; }
+  void skip();
   Tensors& tensors() { return *tensors_; }
 
   bool under_way() const { return under_way_; }  // it has begun with MPI, and has not finished
@@ -53,6 +57,7 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
     int64_t bytes = 0, description_bytes = 0, enclosed_bytes = 0;
     int64_t pipe = -1;
     uint64_t start = 0;  // in that pipe
+    int64_t offer = 0;
   };
   static constexpr int kShort = 4096;  // a description, or bytes, that an envelope encloses on any line
   bool encloses_description() const { return envelope_.description_bytes <= kShort; }
@@ -106,7 +111,7 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
 
 class Sending final : public Transfer {
  public:
-  Sending(Line line, bool duplex, const std::string& description, int64_t bytes);
+  Sending(Line line, bool duplex, const std::string& description, int64_t bytes, int64_t offer);
 
  private:
   bool step() override;

@@ -18,6 +18,17 @@ bool may_overlap(const Tensors& these, const Tensors& those) {
   return false;
 }
 
+bool OverlapCheck::all_in_place(const Tensors& tensors) const {
+  size_t output = tensors.inputs;
+  for (const Alias& alias : aliases_) {
+    const bool is_empty = tensors.spans[output].begin == tensors.spans[output].end;
+    const auto address = (uintptr_t)tensors.addresses[output++];
+    if (!is_empty && (alias.input < 0 || (uintptr_t)tensors.addresses[alias.input] + alias.distance != address))
+      return false;
+  }
+  return !aliases_.empty();
+}
+
 std::vector<std::pair<int, int>> OverlapCheck::suspects(Tensors& tensors) {
   const int inputs = tensors.inputs, count = inputs + aliases_.size();
   const std::vector<Span>& spans = tensors.spans;

@@ -22,6 +22,8 @@ class OverlapCheck {
 
   // Pairs of slots, the later one an output, whose spans meet other than as an alias. Sets tensors.in_place.
   std::vector<std::pair<int, int>> suspects(Tensors& tensors);
+  // Whether there are outputs, and each lies where its alias allows.
+  bool all_in_place(const Tensors& tensors) const;
 
  private:
   std::vector<Alias> aliases_;

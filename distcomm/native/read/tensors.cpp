@@ -300,6 +300,13 @@ void Tensors::append(nb::object array) {
   arrays.push_back(std::move(array));
 }
 
+nb::object Tensors::memory() const {
+  nb::list all;
+  for (size_t slot = 0; slot < spans.size(); ++slot) all.append(arrays[slot]);
+  for (const nb::object& storage : storages) all.append(storage);
+  return all;
+}
+
 Hash Tensors::placement() const {
   Hash hash;
   for (char* address : addresses) hash.add((uintptr_t)address);

@@ -73,6 +73,7 @@ class Tensors {
   void append(nb::object array);  // Gives the next slot to an array that distcomm has allocated.
   void drop_appended() { arrays.resize(spans.size()), addresses.resize(spans.size()); }
   nb::bytes packed_addresses() const { return nb::bytes(addresses.data(), addresses.size() * sizeof(char*)); }
+  nb::object memory() const;  // Whoever holds this keeps the caller's inputs and outputs from being freed.
 
   Hash arguments, trees;
   std::vector<int64_t> record;         // the inputs' tree and then the outputs', each node before its children

@@ -24,10 +24,16 @@ bool FirstAttempt::is_due(const Plan& plan) const {
   return plan.device == kHost && plan.exchange && plan.exchange->is_short() && wire_->meet(kHandingOver);
 }
 
-// The GPU's function takes the packed addresses, and gives whether it has run the call.
+// The GPU's function takes the packed addresses, and gives whether it has run the call. A collective's also takes the
+// reading, and whether the call is all in place.
 bool FirstAttempt::run(const Plan& plan, const Tensors& tensors, nb::handle gpu_launch) {
-  const bool done =
-      plan.device == kHost ? run_on_host(plan, wire_, tensors) : gpu_launch(tensors.packed_addresses()).is(Py_True);
+  bool done;
+  if (plan.device == kHost)
+    done = run_on_host(plan, wire_, tensors);
+  else if (wire_)
+    done = gpu_launch(tensors.packed_addresses(), nb::cast(tensors), plan.overlap.all_in_place(tensors)).is(Py_True);
+  else
+    done = gpu_launch(tensors.packed_addresses()).is(Py_True);
   if (wire_) wire_->finished += done;
   return done;
 }

@@ -14,8 +14,8 @@ class Transfers {
   Transfers(Transfers&&) = default;
   ~Transfers() { end(); }
 
-  void send(int to, int tag, bool duplex, const std::string& description, int64_t bytes) {
-    sending = post_->send(to, tag, duplex, description, bytes);
+  void send(int to, int tag, bool duplex, const std::string& description, int64_t bytes, int64_t offer = 0) {
+    sending = post_->send(to, tag, duplex, description, bytes, offer);
   }
   void receive(int source, int tag, bool duplex) { receiving = post_->receive(source, tag, duplex); }
   void end();

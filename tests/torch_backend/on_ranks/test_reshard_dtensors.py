@@ -29,8 +29,8 @@ def test_between_meshes(world, device, data, async_op):
         result = world.reshard(x, dtype=torch.bfloat16, out=out, async_op=async_op)
         result = result.wait() if async_op else result
         assert result is out or result == {"w": None, "b": None}
-        for name in out or ():
-            assert_close(out[name].to_local(), wanted[name].to_local())
+        for name in out or ():  # Outside its mesh, `zeros_like` gives an empty tensor on the CPU.
+            assert_close(out[name].to_local(), wanted[name].to_local(), check_device=world.rank > 0)
     assert_close(world.reshard(x, target=dc.Layout()), wholes)
 
 

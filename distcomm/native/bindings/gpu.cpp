@@ -1,0 +1,58 @@
+// The GPU's tables, and their launches.
+#include <nanobind/stl/tuple.h>
+
+#include "bindings/module.h"
+#include "gpu/launch.h"
+#include "gpu/rows.h"
+#include "plan/pass.h"
+
+namespace distcomm {
+namespace {
+
+using Triples = std::vector<std::array<int64_t, 3>>;
+
+gpu::Axes axes_of(const Triples& dims) {
+  gpu::Axes axes;
+  for (const auto& [extent, src, dst] : dims) axes.push_back({extent, src, dst});
+  return axes;
+}
+
+// Each of `moves` is a source address, a target address and a number of bytes.
+nb::object copy_table(const std::vector<const Pass*>& passes, const Triples& moves) {
+  constexpr int kAbsolute = -1;
+  std::vector<Run> runs;
+  for (const Pass* pass : passes) runs.insert(runs.end(), pass->gpu.begin(), pass->gpu.end());
+  for (const auto& [source, target, bytes] : moves)
+    runs.push_back({kAbsolute, kAbsolute, source, target, {1}, {1}, {{bytes, 1, 1}}, {}});
+  if (runs.empty()) return nb::none();
+  const gpu::Table table = gpu::copy_table(std::move(runs));
+  return nb::make_tuple(table.variant, nb::bytes(table.words.data(), table.words.size() * 8), table.blocks);
+}
+
+}  // namespace
+
+void bind_gpu(nb::module_& m) {
+  m.attr("GPU_THREADS") = gpu::kThreads;
+  m.attr("FEW_ADDRESSES") = gpu::kFewAddresses;
+  m.attr("RIDING_WORDS") = gpu::kRidingWords;
+  m.attr("RIDING") = gpu::kRiding;
+
+  m.def("gpu_copy_table", copy_table);
+  m.def("gpu_walk", [](const Triples& dims) { return gpu::walk(axes_of(dims)); });
+  m.def("gpu_is_walk", [](const Triples& dims) { return gpu::is_walk(axes_of(dims)); });
+  m.def("gpu_grain", [](const Triples& dims) { return gpu::grain_of(axes_of(dims)); });
+  m.def("gpu_listed", [](const Triples& dims) { return gpu::listed(axes_of(dims)); });
+
+  nb::class_<gpu::Kernel>(m, "GpuKernel")
+      .def("__init__",
+           [](gpu::Kernel* self, uintptr_t launcher, uintptr_t function, unsigned blocks, nb::bytes riders) {
+             new (self) gpu::Kernel{launcher, function, blocks, std::string(view_of(riders))};
+           })
+      .def("launch", [](const gpu::Kernel& self, uintptr_t stream, uintptr_t table, uintptr_t many, nb::bytes packed) {
+        const std::string_view addresses = view_of(packed);
+        const nb::gil_scoped_release released;  // A launch waits while the driver's queue is full.
+        return self.launch(stream, table, many, addresses.data(), addresses.size());
+      });
+}
+
+}  // namespace distcomm

@@ -1,0 +1,184 @@
+"""Moves a message from one GPU to another through a link, as a collective of two would.
+
+The sender's envelope has an offer in the place of its bytes. The two ranks then settle, in notes, whether they can use
+a link, connect it if need be, and queue their halves. If they cannot, the bytes follow the envelope through the host.
+The generators here yield whenever they wait for the peer, so that their thread can attend to other messages.
+"""
+
+import os
+import time
+from collections.abc import Callable, Generator
+from itertools import count
+from typing import Any, TypeVar
+
+from distcomm.errors import DistcommError, raised_by_handler
+from distcomm.gpu.executor import message_course, write_script
+from distcomm.gpu.links.enqueued import EnqueuedLink
+from distcomm.gpu.progress import MESSAGE_TAGS
+from distcomm.gpu.streams import Handoff, current_stream, on_device
+from distcomm.gpu.turns import Turn, beside_torchs_nccl
+from distcomm.runtime.binding import Binding
+from distcomm.runtime.gpu_site import GpuSite, equipment
+from distcomm.runtime.member import Member
+from distcomm.tensors.view import HOST
+
+Result = TypeVar("Result")
+Waiting = Generator[None, None, Result]
+
+_SPIN, _DOZE_AFTER = 200e-6, 0.2  # seconds
+# A message of up to so many bytes need not wait for its receiver on the host. So its sender waits only so long here.
+_SHORT, _PATIENCE = 1 << 20, 1.0
+
+
+def _until(ready: Callable[[], Result], patience: float = float("inf")) -> Waiting[Result]:
+    """The message's driver ends a wait that outlasts the group's timeout."""
+    start = time.monotonic()
+    while not (found := ready()) and (waited := time.monotonic() - start) < patience:
+        if waited < _SPIN:
+            os.sched_yield()
+        else:
+            time.sleep(20e-6 if waited < _DOZE_AFTER else 500e-6)
+        yield
+    return found
+
+
+class _Talk:
+    """The notes that two ranks exchange about one offer."""
+
+    def __init__(self, member: Member, peer: int, offer: int) -> None:
+        self._presence, self.peer, self.offer = member.presence, peer, offer
+        self.ranks = min(member.rank, peer), max(member.rank, peer)
+
+    def say(self, value: Any) -> None:
+        self._presence.post(self.peer, self.offer, value)
+
+    def heard(self) -> list[Any]:
+        self._presence.read_notes()
+        return self._presence.collect(self.peer, self.offer)
+
+    def hear(self) -> Waiting[Any]:
+        (value,) = yield from _until(self.heard)
+        return value
+
+    def both(self, action: Callable[[], Any]) -> Waiting[list[Any] | None]:
+        """What the action gives on each rank, in their order; or None if it has failed on either."""
+        try:
+            own = [action()]
+        except (RuntimeError, OSError, MemoryError, DistcommError) as error:
+            if raised_by_handler(error):
+                raise
+            own = []
+        self.say(own)
+        theirs = yield from self.hear()
+        if not (own and theirs):
+            return None
+        return [*own, *theirs] if self.peer == self.ranks[1] else [*theirs, *own]
+
+
+class BetweenGpus:
+    def __init__(self, member: Member, gpu: GpuSite) -> None:
+        self._member, self._gpu = member, gpu
+        self._offers = count(member.rank, member.size)  # No two ranks use the same number.
+        self._unreachable = {member.rank}  # Messages with these peers go through the host.
+        self._equipment: dict[str, Any] | None = None
+
+    def new_offer(self, binding: Binding, peer: int, async_op: bool) -> int:
+        """It is 0 if the message must go through the host. Otherwise it is also the message's tag on the GPU."""
+        return MESSAGE_TAGS + next(self._offers) % MESSAGE_TAGS if self._is_fit(binding, peer, async_op) else 0
+
+    def _is_fit(self, binding: Binding, peer: int, async_op: bool) -> bool:
+        plan, gpu = binding.plan, self._gpu
+        if not (binding.gpu and plan.all_on_gpu and plan.moved_bytes) or binding.compared_ties:
+            return False
+        if (gpu.name or self._member.site.settings.gpu_transport) not in ("auto", "nccl", "ipc"):
+            return False
+        # A background thread cannot queue its work in the order of the program.
+        if async_op and beside_torchs_nccl():
+            return False
+        return gpu.device in (HOST, plan.device) and peer not in self._unreachable
+
+    def _own_equipment(self, device: int) -> dict[str, Any]:
+        if self._equipment is None or self._gpu.device == HOST:
+            self._equipment = equipment(self._member.site, device)
+        return self._equipment
+
+    def sending(self, offer: int, peer: int, binding: Binding, handoff: Handoff) -> Waiting[str | None]:
+        """Gives the transport that the message has been queued on, or None if it must go through the host."""
+        talk = _Talk(self._member, peer, offer)
+        patience = min(_PATIENCE, self._member.presence.timeout / 2)
+        heard = yield from _until(talk.heard, patience if binding.plan.moved_bytes <= _SHORT else float("inf"))
+        if not heard:
+            talk.say(None)
+        if not (heard and heard[0]):
+            return None
+        talk.say(own := self._own_equipment(binding.plan.device))
+        return (yield from self._in_turn(talk, [own, heard[0]], binding, handoff, sends=True))
+
+    def receiving(
+        self, offer: int, peer: int, binding: Binding, handoff: Handoff, async_op: bool
+    ) -> Waiting[str | None]:
+        """The same, for the other end."""
+        talk = _Talk(self._member, peer, offer)
+        if not self._is_fit(binding, peer, async_op):
+            self.decline(offer, peer)
+            return None
+        if talk.heard():  # The sender has withdrawn its offer.
+            return None
+        talk.say(own := self._own_equipment(binding.plan.device))
+        theirs = yield from talk.hear()
+        return (yield from self._in_turn(talk, [own, theirs], binding, handoff, sends=False)) if theirs else None
+
+    def decline(self, offer: int, peer: int) -> None:
+        talk = _Talk(self._member, peer, offer)
+        if not talk.heard():
+            talk.say(None)
+
+    def _in_turn(
+        self, talk: _Talk, said: list[Any], binding: Binding, handoff: Handoff, sends: bool
+    ) -> Waiting[str | None]:
+        """The rank that is first in the whole job takes its turn first, so that waits for turns form no circle."""
+        turn, world_ranks = Turn(), self._member.site.world_ranks
+        is_first = world_ranks[self._member.rank] < world_ranks[talk.peer]
+        try:
+            if not is_first:
+                yield from talk.hear()
+            yield from _until(turn.try_to_take)
+            talk.say(True)
+            if is_first:
+                yield from talk.hear()
+            name = self._gpu.transport_for_pair(said)
+            if name and (link := (yield from self._link(talk, name, binding.plan.device))):
+                _enqueue(link, talk, binding, handoff, sends)
+                return name
+            self._unreachable.add(talk.peer)
+            return None
+        finally:
+            turn.end()
+
+    def _link(self, talk: _Talk, name: str, device: int) -> Waiting[EnqueuedLink | None]:
+        """Links change only in a turn of all their ranks, so the two find the same."""
+        gpu, ranks = self._gpu, talk.ranks
+        if link := gpu.connected_link(name, ranks):
+            return link
+
+        def offer() -> Any:
+            with on_device(device):
+                return gpu.open(name, device).offer(ranks)
+
+        def connect() -> None:
+            with on_device(device):
+                gpu.open(name, device).connect(ranks, offers or ())
+
+        offers = yield from talk.both(offer)
+        return gpu.connected_link(name, ranks) if offers and (yield from talk.both(connect)) else None
+
+
+def _enqueue(link: EnqueuedLink, talk: _Talk, binding: Binding, handoff: Handoff, sends: bool) -> None:
+    gpu, plan = binding.gpu, binding.plan
+    assert gpu and binding.addresses
+    with gpu.placement.entered(handoff):
+        if (link, talk.peer) not in gpu.message_scripts:
+            course = message_course(link, talk.peer, sends)
+            gpu.message_scripts[link, talk.peer] = write_script(plan, course, link, 0, [], [])
+        link.enqueue(gpu.message_scripts[link, talk.peer], binding.addresses, current_stream(), talk.offer, None)
+        handoff.hold(binding.tensors, plan.moved_bytes)
