@@ -111,7 +111,9 @@ class Plan:
     def gpu_loads(self) -> list[tuple[list[int], int]]:
         """For each batch on the GPU: its elements, and how many its longest lane has."""
     def gpu_batches(self, lanes: int, recut: bool, forms: Sequence[int], slot_bytes: int, /) -> list[Batch]: ...
-    def chunk_pass(self, batch: Batch, round: int, lane: int, packs: bool, slot: int, offset: int, /) -> Pass: ...
+    def chunk_pass(
+        self, batch: Batch, round: int, lane: int, start: int, count: int, packs: bool, slot: int, offset: int, /
+    ) -> Pass: ...
 
 _Dims: TypeAlias = Sequence[tuple[int, int, int]]
 

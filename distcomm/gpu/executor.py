@@ -3,20 +3,21 @@
 Staging memory never moves, so each tick's tables are built once, with its addresses written into them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import distcomm._native as _native
 from distcomm.dtypes import DTYPES, element_size
 from distcomm.gpu import tables
-from distcomm.gpu.links.link import Link, Message, Move, Party, Reduction, Script
+from distcomm.gpu.links.link import WORK_BYTES, Link, Message, Move, Party, Reduction, Script
 from distcomm.gpu.tables import Table
 from distcomm.plan.collectives import Traffic
 from distcomm.schedules.choice import SMALL_LANE
 from distcomm.schedules.routes import FROM_INBOX, FROM_INPUT, Receive, Route, RoutedStep, routed
 from distcomm.schedules.steps import INPUT, PARTIAL, RESULT
 
-_INBOX, _PACKED, _FOLDED = 1, 2, 3  # banks
+_INBOX = 1  # a bank
+_PACKED, _FOLDED = 0, 1  # the work areas
 _ALIGNMENT = 256
 _SUMMABLE = {DTYPES[name].element: name for name in ("float32", "float64")}
 _OWN_INPUT = [(FROM_INPUT, 0)]
@@ -86,10 +87,13 @@ def write_script(
 
 
 class _Chunk(NamedTuple):
+    """Some of the elements that a lane has in one round."""
+
     batch: _native.Batch
     round: int
     lane: int
     elements: int
+    start: int = 0
 
 
 class _Scheduler:
@@ -113,7 +117,8 @@ class _Scheduler:
 
     def _pass(self, chunk: _Chunk, address: int, packs: bool) -> _native.Pass:
         """Packs a chunk to `address`, or unpacks it from there."""
-        return self._plan.chunk_pass(chunk.batch, chunk.round, chunk.lane, packs, tables.ABSOLUTE, address)
+        batch, round, lane, elements, start = chunk
+        return self._plan.chunk_pass(batch, round, lane, start, elements, packs, tables.ABSOLUTE, address)
 
     def _outbox(self, tick: int, slot: int, rank: int | None = None) -> int:
         return self._link.outbox(self._first_bank + tick, rank) + slot * self._slot_bytes
@@ -131,41 +136,59 @@ class _Scheduler:
         return None
 
     def plan_tick(self, tick: int) -> tuple[list[Table], list[Message]]:
-        link, course, sends = self._link, self._course, []
+        sends: list[Message] = []
         launches: list[Table | None] = []
         passes: list[_native.Pass] = []  # These and the next are independent, so one launch does them all.
         moves: list[tuple[int, int, int]] = []
-        for step in course.route.steps:
+        for step in self._course.route.steps:
             if not (chunk := self._chunk(tick, step.stage, step.lane)):
                 continue
             elements = chunk.batch.elements
-            reads, writes = elements[step.reads], elements[step.writes]
-            nbytes = chunk.elements * element_size(writes)
-            slot = self._outbox(tick, step.slot) if step.slot >= 0 else 0
-            sends += [Message(slot, nbytes, peer) for peer in step.remote]
-            folds = len(step.sources) > 1 or reads != writes or (step.folds and step.writes == RESULT)
-            sources = []
-            for rank, number in step.sources:
-                if rank != FROM_INPUT:
-                    sources.append(self._inbox(number) if rank == FROM_INBOX else self._outbox(tick - 1, number, rank))
-                elif slot and not folds:
-                    sources.append(slot)
-                    passes.append(self._pass(chunk, slot, packs=True))
-                elif packed := self._packed_before(step, tick, folds):
-                    sources.append(packed)
-                else:
-                    sources.append(link.bank(_PACKED))
-                    launches.append(tables.copy_table([self._pass(chunk, link.bank(_PACKED), packs=True)]))
-            result = sources[0]
-            if folds:
-                result, divisor = slot or link.bank(_FOLDED), course.divisor if step.writes == RESULT else 1
-                launches.append(tables.fold_table(result, sources, chunk.elements, course.op, reads, writes, divisor))
-            elif slot and slot != result:
-                moves.append((result, slot, nbytes))
-            if step.keep:  # At most one step of a tick leaves what it keeps in the last two banks.
-                passes.append(self._pass(chunk, result, packs=False))
+            nbytes = chunk.elements * element_size(elements[step.writes])
+            slot = self._outbox(tick, step.slot) if step.slot >= 0 else None
+            if slot:
+                sends += [Message(slot, nbytes, peer) for peer in step.remote]
+            folds = len(step.sources) > 1 or elements[step.reads] != elements[step.writes]
+            folds |= step.folds and step.writes == RESULT
+            sources = [self._source(step, tick, folds, *source) for source in step.sources]
+            if folds or not (sources[0] or slot):
+                launches += self._through_work_areas(step, chunk, sources, slot, folds)
+                continue
+            if slot and sources[0]:
+                moves.append((sources[0], slot, nbytes))
+            elif slot:
+                passes.append(self._pass(chunk, slot, packs=True))
+            if step.keep:
+                assert sources[0], "no schedule both sends and keeps an input in one step"
+                passes.append(self._pass(chunk, sources[0], packs=False))
         launches.append(tables.copy_table(passes, moves))
         return [table for table in launches if table], sends
+
+    def _source(self, step: RoutedStep, tick: int, folds: bool, rank: int, number: int) -> int | None:
+        """Its address; or None if it is this rank's input, and has yet to be packed."""
+        if rank == FROM_INPUT:
+            return self._packed_before(step, tick, folds)
+        return self._inbox(number) if rank == FROM_INBOX else self._outbox(tick - 1, number, rank)
+
+    def _through_work_areas(
+        self, step: RoutedStep, chunk: _Chunk, sources: list[int | None], slot: int | None, folds: bool
+    ) -> Iterator[Table | None]:
+        """Packs, folds and unpacks as much of the chunk at a time as a work area holds."""
+        course, packed, folded = self._course, self._link.work_area(_PACKED), self._link.work_area(_FOLDED)
+        reads, writes = (chunk.batch.elements[form] for form in (step.reads, step.writes))
+        room = WORK_BYTES // max(element_size(reads), element_size(writes))
+        for start in range(0, chunk.elements, room):
+            piece = _Chunk(chunk.batch, chunk.round, chunk.lane, min(room, chunk.elements - start), start)
+            if None in sources:
+                yield tables.copy_table([self._pass(piece, packed, packs=True)])
+            result = packed
+            if folds:
+                terms = [source + start * element_size(reads) if source else packed for source in sources]
+                result = slot + start * element_size(writes) if slot else folded
+                divisor = course.divisor if step.writes == RESULT else 1
+                yield tables.fold_table(result, terms, piece.elements, course.op, reads, writes, divisor)
+            if step.keep:
+                yield tables.copy_table([self._pass(piece, result, packs=False)])
 
     def plan_move(self, tick: int, sends: Sequence[Message]) -> Move:
         course = self._course

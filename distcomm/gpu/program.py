@@ -91,8 +91,7 @@ class GpuProgram:
     def guard(self, packed: bytes, tensors: _native.Tensors, stream: int) -> None:
         """Lets the caller drop the tensors of a collective that has been queued on its own stream."""
         if needs_holding(stream, self._trusts_streams):
-            with cupy_stream(stream):
-                gpu_memory.hold(packed, tensors.memory, self._nbytes)
+            gpu_memory.hold(packed, tensors.memory, self._nbytes, cupy_stream(stream))
 
     def is_ready(self) -> bool:
         """Whether results that are allocated now would belong to the right GPU and stream."""

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import distcomm._native as _native
@@ -54,7 +54,24 @@ class _Handle(NamedTuple):
 def cupy_stream(stream: int) -> Any:
     """CuPy's object for a stream of the current GPU."""
     cuda = load_cupy().cuda
-    return cuda.get_current_stream() if stream == current_stream() else cuda.Stream.from_external(_Handle(stream))
+    current = cuda.get_current_stream()
+    return current if stream == current.ptr else _for_cupy(cuda.runtime.getDevice(), stream)
+
+
+@lru_cache(maxsize=256)
+def _for_cupy(device: int, stream: int) -> Any:
+    return load_cupy().cuda.Stream.from_external(_Handle(stream))
+
+
+@contextmanager
+def using(stream: int) -> Iterator[None]:
+    """Makes it CuPy's current stream for a while. Leaving CuPy's own `with` would undo the program's `Stream.use`."""
+    previous = load_cupy().cuda.get_current_stream()
+    try:
+        cupy_stream(stream).use()
+        yield
+    finally:
+        previous.use()
 
 
 @cache
@@ -105,37 +122,43 @@ class Handoff:
         self._finished: Any = None
         self._held: list[gpu_memory.Held] = []
         self._captured_tensors: list[_native.Tensors] = []
-        self._cupy = self._torch = False
+        self._worker = 0  # the stream that does the work
+        self._cupy = any(tensors.cupy_device != HOST for tensors in readings)
+        self._torch = any(tensors.torch_device != HOST for tensors in readings)
         if not self.has_gpu_tensors:
             self.device = current_device()
             return
-        cupy = any(tensors.cupy_device != HOST for tensors in readings)
-        torch = any(tensors.torch_device != HOST for tensors in readings)
         with on_device(self.device):
-            self._streams = _current_streams(self.device, cupy, torch)
+            self._streams = _current_streams(self.device, self._cupy, self._torch)
             self.captured = any(map(is_capturing, self._streams))
             self._issued = [record(stream) for stream in self._streams]
 
     @contextmanager
-    def aside(self, device: int, cupy: bool, torch: bool) -> Iterator[None]:
+    def aside(self, device: int, cupy: bool, torch: bool, allocates: bool) -> Iterator[None]:
         """Makes the side stream current. New results belong to it, so `Work.wait` has to say where they are used."""
         self.device, self._cupy, self._torch = device, self._cupy or cupy, self._torch or torch
         with on_device(device), driver.relaxed() if self.captured else _UNCHANGED:
-            stream = side_stream(device, FOR_CAPTURES if self.captured else self._side)
+            self._worker = stream = side_stream(device, FOR_CAPTURES if self.captured else self._side).ptr
             while self._issued:
-                wait_for(self._issued.pop(), stream.ptr)
+                wait_for(self._issued.pop(), stream)
+            # PyTorch is slow to change its stream, and needs to know of this one only to allocate.
+            in_torch = load_torch().cuda.stream(_for_torch(device, stream)) if torch and allocates else _UNCHANGED
             try:
-                with stream, load_torch().cuda.stream(_for_torch(device, stream.ptr)) if torch else _UNCHANGED:
+                with using(stream), in_torch:
                     yield
             finally:
-                self._finished = record(stream.ptr, self._finished)
+                self._finished = record(stream, self._finished)
+
+    def stay_in_line(self) -> None:
+        """The call had nobody to wait for, so it was queued on the caller's own stream before this was made."""
+        self._worker, self._finished = self._streams[0], self._issued[0]
 
     def hold(self, tensors: _native.Tensors, nbytes: int) -> None:
         """Keeps tensors that the side stream, which is current, has been given work on."""
         if self.captured:
             self._captured_tensors.append(tensors)  # The graph's allocator must not reuse them before `join`.
         else:
-            self._held.append(gpu_memory.hold(tensors.addresses(), tensors, nbytes))
+            self._held.append(gpu_memory.hold(tensors.addresses(), tensors, nbytes, cupy_stream(current_stream())))
 
     def has_finished(self) -> bool:
         return not self._finished or self.captured or has_happened(self._finished)
@@ -146,8 +169,8 @@ class Handoff:
             return
         with on_device(self.device):
             streams = _current_streams(self.device, self._cupy, self._torch)
-            for stream in streams:
-                if not self.captured or is_capturing(stream):
+            if not self.captured or is_capturing(self._worker):
+                for stream in streams:
                     wait_for(self._finished, stream)
         self._captured_tensors.clear()
         if streams == self._streams and not any(needs_holding(stream, self._trusts_streams) for stream in streams):
@@ -189,10 +212,10 @@ class Placement:
             return handoff.captured
         return any(map(is_capturing, _current_streams(self.device, self._cupy or not self._torch, self._torch)))
 
-    def entered(self, handoff: Handoff | None = None) -> AbstractContextManager[None]:
+    def entered(self, handoff: Handoff | None = None, allocates: bool = False) -> AbstractContextManager[None]:
         """Makes the device and the right stream CuPy's current ones, for a while."""
         if handoff:
-            return handoff.aside(self.device, self._cupy, self._torch)
+            return handoff.aside(self.device, self._cupy, self._torch, allocates)
         return _UNCHANGED if self.stream() == self._get_stream().ptr else self._in_line()
 
     @contextmanager
@@ -203,7 +226,7 @@ class Placement:
             others = [other for other in others if other != stream]
             for other in others:
                 wait_for(record(other), stream)
-            with cupy_stream(stream):
+            with using(stream):
                 yield
             for other in others:
                 wait_for(record(stream), other)

@@ -13,7 +13,7 @@ import numpy as np
 import distcomm._native as _native
 from distcomm.dtypes import element_number, element_size
 from distcomm.gpu import driver
-from distcomm.gpu.streams import FOR_UPLOADS, cupy_stream, current_stream, side_stream
+from distcomm.gpu.streams import FOR_UPLOADS, cupy_stream, current_stream, side_stream, using
 from distcomm.gpu.sums import Sum, lay_out
 from distcomm.tensors.gpu_memory import keep
 from distcomm.tensors.libraries import load_cupy
@@ -40,7 +40,7 @@ def _kernel(name: str, variant: int) -> Any:
 def _upload(words: bytes, stream: int) -> Any:
     """Gives CuPy's pointer to a copy. Its pool frees that in the order of the stream."""
     if stream != current_stream():
-        with cupy_stream(stream):
+        with using(stream):
             return _upload(words, stream)
     if len(words) > _SHORT_UPLOAD:
         return load_cupy().asarray(np.frombuffer(words, np.uint8)).data  # CuPy sends it through pinned memory.

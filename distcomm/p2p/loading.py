@@ -32,7 +32,8 @@ def _through_pinned_memory(
     plan, tensors = binding.plan, binding.tensors.copy()
     if not gpu.chunks:
         (batch,) = plan.gpu_batches(1, False, [INPUT], chunk_bytes)
-        passes = [plan.chunk_pass(batch, round, 0, sends, plan.slots, 0) for round in range(batch.rounds)]
+        rounds = range(batch.rounds)
+        passes = [plan.chunk_pass(batch, at, 0, 0, batch.count(at, 0), sends, plan.slots, 0) for at in rounds]
         with on_device(plan.device):
             gpu.chunks = [(each, table_of(each)) for each in passes]
     with on_device(plan.device):

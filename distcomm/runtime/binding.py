@@ -84,7 +84,7 @@ class Binding:
             return
         gpu: GpuProgram | None = plan.gpu_program
         placement = gpu.placement if gpu else Placement(plan.device, plan.gpu_has_cupy, plan.gpu_has_torch)
-        with placement.entered(handoff):
+        with placement.entered(handoff, allocates=plan.allocates):
             if not gpu:
                 gpu = GpuProgram(plan, placement)
                 gpu.attach_to(plan)

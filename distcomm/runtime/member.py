@@ -102,7 +102,7 @@ class Member:
 
         A graph captures only what has been queued by its end, and PyTorch's NCCL needs the order of the program.
         """
-        return handoff.has_gpu_tensors and (self.size == 1 or handoff.captured or beside_torchs_nccl())
+        return handoff.has_gpu_tensors and (handoff.captured or beside_torchs_nccl())
 
     def _dequeue(self) -> None:
         self._queued -= 1

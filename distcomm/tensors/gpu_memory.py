@@ -98,9 +98,9 @@ def keep(memory: object, *, after: object, device: int, stream: Any, nbytes: int
     weakref.finalize(after, _drop, _Dropped(memory, nbytes, device, stream)).atexit = False
 
 
-def hold(addresses: bytes, memory: object, nbytes: int) -> Held:
-    """Keeps `memory` until CuPy's current stream has done what it has queued. Tensors that come again count once."""
-    stream, holds = _cuda().get_current_stream(), _holds_on(_cuda().runtime.getDevice())
+def hold(addresses: bytes, memory: object, nbytes: int, stream: Any) -> Held:
+    """Keeps `memory` until a stream of the current GPU has done what it has queued. The same tensors count once."""
+    holds = _holds_on(_cuda().runtime.getDevice())
     holds.add(held := Held((addresses, stream.ptr), memory, nbytes, event_on(stream)))
     holds.make_room(held)
     return held

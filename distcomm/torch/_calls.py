@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from distcomm.tensors.trees import leaves, map_leaves
+from distcomm.tensors.trees import leaves
 from distcomm.torch._work import Work
 
 Options = Any  # AllreduceOptions, BroadcastOptions and so on; `None` where PyTorch's defaults are meant
@@ -28,17 +28,26 @@ def call(
     **arguments: Any,
 ) -> Work:
     """`results` are the tensors that PyTorch gets, if not those of `out`. `finish` is given the call's own result."""
-    inputs, results = leaves(x), results or leaves(out)
-    given = inputs + results
-    if given and all(tensor.is_meta or isinstance(tensor, FakeTensor) for tensor in given):
-        return Work(None, results)  # They have no data, and PyTorch's own backends then do nothing too.
+    in_place, inputs = out is x, leaves(x)
+    results = results or leaves(out)
+    if _have_no_data(inputs + results):
+        return Work(None, results)  # PyTorch's own backends then do nothing too.
     with in_profile(collective.__name__, inputs):
+        x = plain(x)
+        out = x if in_place else plain(out)
         if opts is None or opts.asyncOp:
-            return Work(collective(plain(x), out=plain(out), async_op=True, **arguments), results, finish)
-        result = collective(plain(x), out=plain(out), **arguments)
+            return Work(collective(x, out=out, async_op=True, **arguments), results, finish)
+        result = collective(x, out=out, **arguments)
         if finish:
             finish(result)
         return Work(None, results)
+
+
+def _have_no_data(tensors: list[Tensor]) -> bool:
+    for tensor in tensors:
+        if not (tensor.is_meta or isinstance(tensor, FakeTensor)):
+            return False
+    return bool(tensors)
 
 
 def in_profile(name: str, tensors: list[Tensor]) -> AbstractContextManager[Any]:
@@ -55,6 +64,8 @@ def plain(tree: Any) -> Any:
     PyTorch's own backends accept tensors that require grad and leave version counters alone. Scripts rely on
     both, hence `data`, not `detach`. A functional collective's lazy result has no memory until it is waited for.
     """
-    return map_leaves(
-        lambda tensor: (tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor).data, tree
-    )
+    if isinstance(tree, Tensor):
+        return (tree.wait() if isinstance(tree, AsyncCollectiveTensor) else tree).data
+    if isinstance(tree, dict):
+        return {key: plain(child) for key, child in tree.items()}
+    return tree and list(map(plain, tree))

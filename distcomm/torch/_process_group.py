@@ -67,28 +67,28 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Options = None) -> Work:
         tensor = tensors if isinstance(tensors, Tensor) else _only(tensors)  # DDP's join passes a bare tensor
         work = self.allreduce_coalesced([tensor], opts)
-        if tensor.shape == (1,):
+        if tensor.numel() == 1:
             self._join_counts.append(work)
         return work
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Options = None) -> Work:
         if any(tensor.is_sparse for tensor in tensors):
             return reductions.sum_sparse(self._group, tensors, opts)
-        if reductions.is_bitwise(opts):
+        if (op := reductions.op_of(opts)) in reductions.BITWISE:
             return reductions.bitwise(self._group, [tensors] * self._group.size, tensors, opts)
-        return reductions.reduce(self._group, "all_reduce", tensors, tensors, opts)
+        return reductions.reduce(self._group, "all_reduce", op, tensors, tensors, opts)
 
     def reduce(self, tensors: list[Tensor], opts: Options) -> Work:
         results = [_only(tensors)] if self._group.rank == opts.rootRank else None
-        if reductions.is_bitwise(opts):
+        if (op := reductions.op_of(opts)) in reductions.BITWISE:
             return reductions.bitwise(self._group, self._one_for_root([tensors], opts), results, opts)
-        return reductions.reduce(self._group, "reduce", tensors, results, opts, root=opts.rootRank)
+        return reductions.reduce(self._group, "reduce", op, tensors, results, opts, root=opts.rootRank)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Options = None) -> Work:
         pieces = [[piece] for piece in _only(inputs)]
-        if reductions.is_bitwise(opts):
+        if (op := reductions.op_of(opts)) in reductions.BITWISE:
             return reductions.bitwise(self._group, pieces, outputs, opts)
-        return reductions.reduce(self._group, "reduce_scatter_list", pieces, outputs, opts)
+        return reductions.reduce(self._group, "reduce_scatter_list", op, pieces, outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -96,10 +96,10 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Options = None
     ) -> Work:
-        if reductions.is_bitwise(opts):
+        if (op := reductions.op_of(opts)) in reductions.BITWISE:
             cuts = [self._cut(tensor.reshape(-1), []) for tensor in inputs]
             return reductions.bitwise(self._group, list(map(list, zip(*cuts, strict=True))), outputs, opts)
-        return reductions.reduce(self._group, "reduce_scatter", inputs, outputs, opts, axis=None)
+        return reductions.reduce(self._group, "reduce_scatter", op, inputs, outputs, opts, axis=None)
 
     # Collectives that only move data
 

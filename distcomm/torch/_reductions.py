@@ -15,20 +15,28 @@ from distcomm.torch._calls import Options, call, plain
 from distcomm.torch._work import Work
 
 _OP_NAMES = {"AVG": "mean", "PRODUCT": "prod", "PREMUL_SUM": "sum"}
-_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
-def _op(opts: Options) -> str:
-    return "SUM" if opts is None else str(opts.reduceOp.op.name)
+def op_of(opts: Options) -> str:
+    return "SUM" if opts is None else _name_of(opts.reduceOp.op)
+
+
+@functools.cache
+def _name_of(op: Any) -> str:
+    """PyTorch takes over a microsecond to find it."""
+    return str(op.name)
 
 
 def _is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def reduce(group: dc.Group, name: str, x: list[Any], out: list[Tensor] | None, opts: Options, **arguments: Any) -> Work:
+def reduce(
+    group: dc.Group, name: str, op: str, x: list[Any], out: list[Tensor] | None, opts: Options, **arguments: Any
+) -> Work:
     """`name` is that of the group's call. `out` is None on a rank that gets no result."""
-    collective, op = getattr(group, name), _op(opts)
+    collective = getattr(group, name)
     if op == "PREMUL_SUM":
         _, factor = opts.reduceOp.__getstate__()  # 2.11 has no `factor` attribute.
         scalar = factor.reshape(()) if isinstance(factor, Tensor) else factor
@@ -44,13 +52,9 @@ def reduce(group: dc.Group, name: str, x: list[Any], out: list[Tensor] | None, o
     return call(collective, named, out=out and {op: out}, opts=opts, results=out or x, finish=divide, **arguments)
 
 
-def is_bitwise(opts: Options) -> bool:
-    return _op(opts) in _BITWISE
-
-
 def bitwise(group: dc.Group, pieces: list[Any], out: list[Tensor] | None, opts: Options) -> Work:
     """Sends `pieces[d]`, a list of tensors or None, to rank `d`, which combines what it gets into `out`."""
-    op, targets = _op(opts), plain(out or [])
+    op, targets = op_of(opts), plain(out or [])
     for tensor in leaves(pieces):
         if tensor.is_floating_point() or tensor.is_complex():
             refusal = TypeError(f"ReduceOp.{op} needs integers or bools, not {tensor.dtype}")
@@ -59,7 +63,7 @@ def bitwise(group: dc.Group, pieces: list[Any], out: list[Tensor] | None, opts: 
 
     def combine(received: list[dict[str, Any]]) -> None:
         for at, target in enumerate(targets):
-            target.copy_(functools.reduce(_BITWISE[op], (each[op][at] for each in received)).view(target.shape))
+            target.copy_(functools.reduce(BITWISE[op], (each[op][at] for each in received)).view(target.shape))
 
     flat = [{op: map_leaves(lambda tensor: tensor.reshape(-1), piece)} for piece in pieces]
     return call(group.all_to_all_list, flat, out=arrivals, opts=opts, results=out, finish=combine)
@@ -67,7 +71,7 @@ def bitwise(group: dc.Group, pieces: list[Any], out: list[Tensor] | None, opts: 
 
 def sum_sparse(group: dc.Group, tensors: list[Tensor], opts: Options) -> Work:
     """Every rank gathers all entries, and adds up those with the same index."""
-    op = _op(opts)
+    op = op_of(opts)
     if op not in ("SUM", "AVG") or not all(tensor.is_sparse for tensor in tensors):
         refusal = ValueError(f"sparse tensors can be reduced only with SUM or AVG, and with no dense ones, not {op}")
         group._calls.refuse("all_gather", refusal, async_op=False)

@@ -67,6 +67,18 @@ def test_the_current_device_and_stream_are_left_alone(world, gpu_kind):
         assert (cupy.cuda.get_device_id(), cupy.cuda.get_current_stream().ptr) == before
 
 
+def test_a_stream_that_was_chosen_for_good_stays_current(world, gpu_kind):
+    import cupy
+
+    x, stream = gpu_kind.make(values((3,))), cupy.cuda.Stream().use()
+    try:
+        dc.Pipeline(world).all_reduce().bind(x)(async_op=True).wait()
+        world.sendrecv(dc.concat([x, x]), world.rank, world.rank)
+        assert cupy.cuda.get_current_stream() is stream
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
 def test_one_rank_has_its_tensor_on_the_host(world, gpu_kind, last):
     with pytest.raises(dc.MismatchError):
         world.all_reduce(values((3,)) if world.rank == last else gpu_kind.make(values((3,))))

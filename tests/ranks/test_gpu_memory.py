@@ -58,6 +58,8 @@ def test_a_dropped_result_is_given_back(world):
     before = pool.used_bytes()
     for _ in range(10):
         world.all_reduce(x, async_op=True).wait()
+    cupy.cuda.Device().synchronize()
+    world.all_reduce(x[:1])
     assert pool.used_bytes() < before + 2 * x.nbytes
 
 

@@ -152,7 +152,7 @@ class Storm:
             group.all_reduce(x, out=middle)
             group.broadcast(middle, self.size - 1, out=out, async_op=True).wait()
 
-        return x, out, captured(self.kind, job), self.luck.choice(self.streams)
+        return x, out, captured(self.kind, job), self.luck.choice(self.streams), middle
 
     def on_some_stream(self, stream=None):
         stream = stream or self.luck.choice(self.streams)
@@ -195,7 +195,7 @@ class Storm:
                 self.check(name, work.wait(), expected)
 
     def replay(self, shift):
-        x, out, replay, stream = self.program.choice(self.graphs)
+        x, out, replay, stream, _ = self.program.choice(self.graphs)
         self.wait(0)
         with self.on_some_stream(stream)[1]:
             x[...] = self.base + shift

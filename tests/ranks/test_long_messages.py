@@ -257,6 +257,11 @@ def test_more_than_a_gpu_staging_buffer_holds(world):
     index *= world.size * (world.size + 1) // 2
     assert bool((world.all_reduce(x) == index).all())
     assert bool((world.all_gather(world.reduce_scatter(x)) == index).all())
+    before = (world.rank - 1) % world.size
+    arrived = world.sendrecv(x, (world.rank + 1) % world.size, before)
+    assert bool((arrived == x // (world.rank + 1) * (before + 1)).all())
+    small = (index % 61).astype("float16")
+    assert bool((world.all_reduce(small, dtype="float64") == small * world.size).all())
 
 
 @measures_memory

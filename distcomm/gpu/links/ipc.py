@@ -13,7 +13,7 @@ from typing import Any
 
 from distcomm.gpu.graphs import Capture
 from distcomm.gpu.links.enqueued import EnqueuedLink
-from distcomm.gpu.links.link import Context, Move, Party, Script, Step
+from distcomm.gpu.links.link import WORK_BYTES, Context, Move, Party, Script, Step
 from distcomm.gpu.progress import FIRST_FREE_WORD
 from distcomm.gpu.signals import TAG, Operation, Page
 from distcomm.gpu.tables import Addresses
@@ -23,7 +23,8 @@ from distcomm.tensors.libraries import load_cupy
 
 
 class IpcLink(EnqueuedLink):
-    bank_bytes = 64 << 20  # On a shared GPU, the change of process in each tick takes longer than its copies.
+    # On a shared GPU, the change of process in each tick takes longer than its copies. So these fill the 256 MiB.
+    bank_bytes = (128 << 20) - WORK_BYTES
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -46,6 +47,9 @@ class IpcLink(EnqueuedLink):
 
     def is_connected(self, ranks: tuple[int, ...]) -> bool:
         return all(rank == self.channel.rank or rank in self._staging for rank in ranks)
+
+    def needed_by_graphs(self) -> list[object]:
+        return [*super().needed_by_graphs(), *self._pages.values()]
 
     def disconnect(self) -> None:
         super().disconnect()

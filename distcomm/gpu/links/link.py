@@ -10,6 +10,8 @@ from distcomm.host.mpi import Channel
 from distcomm.schedules.steps import Topology
 from distcomm.tensors.libraries import load_cupy
 
+WORK_BYTES = 16 << 20  # What one kernel writes to a work area is still in the GPU's cache when the next reads it.
+
 
 class Message(NamedTuple):
     address: int
@@ -73,7 +75,7 @@ class Context(NamedTuple):
 
 
 class Link:
-    """Staging memory is four banks: what is sent, what is received, and the input and the output of a fold.
+    """Staging memory is a bank to send from, a bank to receive in, and work areas for a fold's input and output.
 
     A tick's kernels and its move run one after the other on one stream, so no bank is needed twice.
     The link's device is current in every method.
@@ -92,7 +94,8 @@ class Link:
         self.memory: Any = None
 
     def allocate(self) -> None:
-        self.memory = load_cupy().cuda.Memory(4 * self.bank_bytes)  # IPC shares whole allocations, so not the pool's.
+        # It is not the pool's, since IPC shares whole allocations.
+        self.memory = load_cupy().cuda.Memory(2 * (self.bank_bytes + WORK_BYTES))
 
     def offer(self, ranks: tuple[int, ...]) -> Any:
         """What those ranks need to know of this one to connect, as JSON values."""
@@ -112,6 +115,9 @@ class Link:
 
     def bank(self, number: int) -> int:
         return int(self.memory.ptr) + number * self.bank_bytes
+
+    def work_area(self, number: int) -> int:
+        return self.bank(2) + number * WORK_BYTES
 
     def outbox(self, tick: int, rank: int | None = None) -> int:
         """Where this rank, or a local peer, puts what it sends during a tick. Ticks count from the first bank."""

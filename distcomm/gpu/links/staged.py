@@ -25,7 +25,7 @@ class StagedLink(BlockingLink):
 
     def allocate(self) -> None:
         super().allocate()
-        self._pinned = load_cupy().cuda.PinnedMemory(2 * self.bank_bytes)  # mirrors the first two banks
+        self._pinned = load_cupy().cuda.PinnedMemory(2 * self.bank_bytes)  # It mirrors the two banks.
 
     def release(self) -> None:
         self._pinned = None

@@ -283,8 +283,9 @@ std::shared_ptr<Plan> make_plan(const Recipe& recipe, const Tensors& tensors, co
   throw std::logic_error("dense tensors could not be linked");
 }
 
-Pass Plan::chunk_pass(const Batch& batch, int64_t round, int lane, bool packs, int slot, int64_t offset) const {
-  const Chunk chunk = batch.chunk(round, lane);
+Pass Plan::chunk_pass(const Batch& batch, int64_t round, int lane, int64_t start, int64_t count, bool packs, int slot,
+                      int64_t offset) const {
+  const int64_t begin = batch.chunk(round, lane).begin + start;
   const int size = batch.elements[packs ? kInputForm : kResultForm].size();
   const Side wire_side = packs ? kTarget : kSource;
   Pass pass;
@@ -295,7 +296,7 @@ Pass Plan::chunk_pass(const Batch& batch, int64_t round, int lane, bool packs, i
     const Dims merged(dims, ndim);
     pass.add(run, merged.at, merged.count, is_on_gpu);
   };
-  (packs ? batch.inputs : batch.outputs).at(lane).for_each_run(chunk.begin * size, chunk.count * size, wire_side, add);
+  (packs ? batch.inputs : batch.outputs).at(lane).for_each_run(begin * size, count * size, wire_side, add);
   return pass;
 }
 

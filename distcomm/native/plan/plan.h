@@ -50,8 +50,9 @@ struct Plan {
   std::vector<nb::object> identified;  // as in Tensors
   size_t weight = 0;                   // in the cache; about the number of slices
 
-  // The copies between one chunk and the memory at `offset` from a slot's address.
-  Pass chunk_pass(const Batch& batch, int64_t round, int lane, bool packs, int slot, int64_t offset) const;
+  // The copies between `count` elements of a chunk, from `start` on, and the memory at `offset` from a slot's address.
+  Pass chunk_pass(const Batch& batch, int64_t round, int lane, int64_t start, int64_t count, bool packs, int slot,
+                  int64_t offset) const;
 };
 
 // What is known of the other ranks. Without descriptions, all are taken to be like this one.

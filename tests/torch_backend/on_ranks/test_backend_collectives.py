@@ -20,6 +20,8 @@ def call(request):
         work = collective(*args, async_op=request.param, **kwargs)
         if request.param:
             assert work.wait()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             assert work.is_completed()
 
     return make
