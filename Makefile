@@ -97,7 +97,7 @@ autodiff-%: $(INSTALLED)
 	$(RUN) -n $* $(PYTEST) --with-mpi tests/autodiff
 
 # One GPU is enough. The parts are independent, so `make -j` may be used.
-test-gpu: gpu-unit gpu-jobs gpu-gradients gpu-auto-2 gpu-auto-3 $(foreach link,ipc host nccl,$(foreach count,1 2 3,gpu-$(link)-$(count)))
+test-gpu: gpu-unit gpu-jobs gpu-gradients gpu-auto-2 gpu-auto-3 $(foreach link,ipc host nccl,$(foreach count,1 2 3 4,gpu-$(link)-$(count)))
 
 $(VENV)/$(CUDA): $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --editable ".[$(CUDA)]"
@@ -115,6 +115,13 @@ gpu-jobs: gpu-present
 
 gpu-gradients: gpu-present
 	$(RUN) -n 2 $(PYTEST) --with-mpi $(ON_GPU) tests/autodiff/test_gradients.py
+
+# compute-sanitizer comes with the CUDA toolkit.
+gpu-sanitize: gpu-present
+	compute-sanitizer --target-processes all --error-exitcode 1 --report-api-errors no \
+		$(RUN) -n 2 $(PYTEST) --with-mpi tests/ranks/test_gpu_streams.py -k storm
+
+gpu-%-4: SUITE := $(PYTEST) --with-mpi tests/ranks/test_gpu_streams.py
 
 # gpu-TRANSPORT-COUNT
 gpu-%: gpu-present

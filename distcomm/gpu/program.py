@@ -38,14 +38,13 @@ class GpuProgram:
 
     def locate(self, packed: bytes, stream: int) -> Addresses:
         """A training loop passes the same buffers again and again, so the last few long lists stay on the GPU."""
+        for addresses in self._residents:
+            if addresses.packed == packed and not is_capturing(stream):
+                return addresses
         addresses = Addresses(packed)
-        if not addresses.many or is_capturing(stream):
-            return addresses
-        for known in self._residents:
-            if known.packed == packed:
-                return known
-        addresses.many.on(stream)
-        self._residents = (addresses, *self._residents[: _MAX_PLACEMENTS - 1])
+        if addresses.many and not is_capturing(stream):  # A graph gets a list of its own, which is pinned.
+            addresses.many.on(stream)
+            self._residents = (addresses, *self._residents[: _MAX_PLACEMENTS - 1])
         return addresses
 
     def pin(self, addresses: Addresses, script: Script | None = None) -> None:

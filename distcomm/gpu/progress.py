@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
-from distcomm.gpu.signals import TAG, Batch, Page
+from distcomm.gpu.signals import STAMP, Batch, Page
 
-# The words of the page. INSIDE has the tag of the call under way, or 0. Every tick writes the tag to PULSE.
+# The words of the page. INSIDE has the stamp of the call under way, or 0. Every tick writes the stamp to PULSE.
 INSIDE, PULSE, CLOSED, PROBED, FIRST_FREE_WORD = range(5)
-MESSAGE_TAGS = 1 << 31  # Tags from here on are those of messages, and lower ones are the numbers of collectives.
+MESSAGE_STAMPS = 1 << 31  # Stamps from here on are those of messages, and lower ones are the numbers of collectives.
 _REMEMBERED = 4096  # No GPU queues so many calls.
 
 
@@ -26,22 +26,22 @@ class Enqueued(NamedTuple):
 class Progress:
     def __init__(self, page: Page) -> None:
         self.page = page
-        self.opening, self.closing = [page.write(INSIDE, TAG)], [page.write(INSIDE, 0)]
-        self.pulse = [page.write(PULSE, TAG)]
+        self.opening, self.closing = [page.write(INSIDE, STAMP)], [page.write(INSIDE, 0)]
+        self.pulse = [page.write(PULSE, STAMP)]
         # A graph may outlive its group. A replay then stops here, before it touches memory that has been freed.
-        self.gate = Batch([page.write(INSIDE, TAG), page.wait(CLOSED, 0)])
+        self.gate = Batch([page.write(INSIDE, STAMP), page.wait(CLOSED, 0)])
         self._recent: OrderedDict[int, tuple[str, Sequence[int], int, bool]] = OrderedDict()
         self._captured: dict[int, tuple[str, Sequence[int], int, bool]] = {}
         self._places = count()
-        self._latest = 0  # the tag of the last pulse that was seen
+        self._latest = 0  # the stamp of the last pulse that was seen
 
-    def expect(self, tag: int, name: str, peers: Sequence[int], captured: bool) -> None:
-        (self._captured if captured else self._recent)[tag] = name, peers, next(self._places), captured
+    def expect(self, stamp: int, name: str, peers: Sequence[int], captured: bool) -> None:
+        (self._captured if captured else self._recent)[stamp] = name, peers, next(self._places), captured
         if len(self._recent) > _REMEMBERED:
             self._recent.popitem(last=False)
 
-    def find(self, tag: int) -> Enqueued | None:
-        fields = self._recent.get(tag) or self._captured.get(tag)
+    def find(self, stamp: int) -> Enqueued | None:
+        fields = self._recent.get(stamp) or self._captured.get(stamp)
         return Enqueued(*fields) if fields else None
 
     @property
@@ -51,14 +51,14 @@ class Progress:
     def has_moved(self) -> bool:
         """Since this was last asked."""
         words = self.page.words
-        if tag := words[PULSE]:
-            self._latest, words[PULSE] = tag, 0
-        return bool(tag)
+        if stamp := words[PULSE]:
+            self._latest, words[PULSE] = stamp, 0
+        return bool(stamp)
 
-    def has_reached(self, tag: int) -> bool:
-        if self.inside == tag:
+    def has_reached(self, stamp: int) -> bool:
+        if self.inside == stamp:
             return True
-        call, latest = self.find(tag), self.find(self._latest)
+        call, latest = self.find(stamp), self.find(self._latest)
         return bool(call and latest and not call.captured and latest.place >= call.place)
 
     def close(self) -> None:

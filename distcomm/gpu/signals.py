@@ -17,7 +17,7 @@ from distcomm.host import shm
 from distcomm.host.mpi import poll
 from distcomm.tensors.gpu_memory import is_idle
 
-TAG = -1  # In the place of a value, it stands for the number that each run of a batch is given.
+STAMP = -1  # In the place of a value, it stands for the number of the call that the batch is run for.
 _WAIT, _WRITE = 1, 2
 _UNTIL_EQUAL = 1
 _PORTABLE_AND_MAPPED = 3
@@ -67,20 +67,20 @@ class Batch:
     def __init__(self, operations: Sequence[Operation]) -> None:
         starts = range(0, len(operations), _LONGEST_BATCH)
         parts = [operations[start : start + _LONGEST_BATCH] for start in starts]
-        self._parts = [(len(part), _around_tags(part)) for part in parts]
+        self._parts = [(len(part), _around_stamps(part)) for part in parts]
 
-    def __call__(self, stream: int, tag: int) -> None:
-        value = tag.to_bytes(4, "little")
+    def __call__(self, stream: int, stamp: int) -> None:
+        value = stamp.to_bytes(4, "little")
         for count, pieces in self._parts:
             driver.call("cuStreamBatchMemOp_v2", stream, count, value.join(pieces), 0)
 
 
-def _around_tags(operations: Sequence[Operation]) -> list[bytes]:
-    """The operations' bytes, cut wherever the tag belongs."""
+def _around_stamps(operations: Sequence[Operation]) -> list[bytes]:
+    """The operations' bytes, cut wherever the stamp belongs."""
     pieces = [b""]
     for kind, address, value in operations:
         pieces[-1] += _BEFORE_VALUE.pack(kind, address)
-        if value == TAG:
+        if value == STAMP:
             pieces.append(b"")
         else:
             pieces[-1] += value.to_bytes(4, "little")

@@ -122,7 +122,6 @@ class Handoff:
         self._finished: Any = None
         self._held: list[gpu_memory.Held] = []
         self._captured_tensors: list[_native.Tensors] = []
-        self._worker = 0  # the stream that does the work
         self._cupy = any(tensors.cupy_device != HOST for tensors in readings)
         self._torch = any(tensors.torch_device != HOST for tensors in readings)
         if not self.has_gpu_tensors:
@@ -138,7 +137,7 @@ class Handoff:
         """Makes the side stream current. New results belong to it, so `Work.wait` has to say where they are used."""
         self.device, self._cupy, self._torch = device, self._cupy or cupy, self._torch or torch
         with on_device(device), driver.relaxed() if self.captured else _UNCHANGED:
-            self._worker = stream = side_stream(device, FOR_CAPTURES if self.captured else self._side).ptr
+            stream = side_stream(device, FOR_CAPTURES if self.captured else self._side).ptr
             while self._issued:
                 wait_for(self._issued.pop(), stream)
             # PyTorch is slow to change its stream, and needs to know of this one only to allocate.
@@ -149,10 +148,6 @@ class Handoff:
             finally:
                 self._finished = record(stream, self._finished)
 
-    def stay_in_line(self) -> None:
-        """The call had nobody to wait for, so it was queued on the caller's own stream before this was made."""
-        self._worker, self._finished = self._streams[0], self._issued[0]
-
     def hold(self, tensors: _native.Tensors, nbytes: int) -> None:
         """Keeps tensors that the side stream, which is current, has been given work on."""
         if self.captured:
@@ -161,7 +156,10 @@ class Handoff:
             self._held.append(gpu_memory.hold(tensors.addresses(), tensors, nbytes, cupy_stream(current_stream())))
 
     def has_finished(self) -> bool:
-        return not self._finished or self.captured or has_happened(self._finished)
+        if not self._finished or self.captured:
+            return True
+        with on_device(self.device):
+            return has_happened(self._finished)
 
     def join(self) -> None:
         """Makes the current streams wait for the side stream's work."""
@@ -169,7 +167,7 @@ class Handoff:
             return
         with on_device(self.device):
             streams = _current_streams(self.device, self._cupy, self._torch)
-            if not self.captured or is_capturing(self._worker):
+            if not self.captured or is_capturing(side_stream(self.device, FOR_CAPTURES).ptr):
                 for stream in streams:
                     wait_for(self._finished, stream)
         self._captured_tensors.clear()

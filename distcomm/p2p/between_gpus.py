@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from distcomm.errors import DistcommError, raised_by_handler
 from distcomm.gpu.executor import message_course, write_script
 from distcomm.gpu.links.enqueued import EnqueuedLink
-from distcomm.gpu.progress import MESSAGE_TAGS
+from distcomm.gpu.progress import MESSAGE_STAMPS
+from distcomm.gpu.queue_lock import QueueLock, beside_torchs_nccl
 from distcomm.gpu.streams import Handoff, current_stream, on_device
-from distcomm.gpu.turns import Turn, beside_torchs_nccl
 from distcomm.runtime.binding import Binding
 from distcomm.runtime.gpu_site import GpuSite, equipment
 from distcomm.runtime.member import Member
@@ -83,8 +83,8 @@ class BetweenGpus:
         self._equipment: dict[str, Any] | None = None
 
     def new_offer(self, binding: Binding, peer: int, async_op: bool) -> int:
-        """It is 0 if the message must go through the host. Otherwise it is also the message's tag on the GPU."""
-        return MESSAGE_TAGS + next(self._offers) % MESSAGE_TAGS if self._is_fit(binding, peer, async_op) else 0
+        """It is 0 if the message must go through the host. Otherwise it is also the message's stamp on the GPU."""
+        return MESSAGE_STAMPS + next(self._offers) % MESSAGE_STAMPS if self._is_fit(binding, peer, async_op) else 0
 
     def _is_fit(self, binding: Binding, peer: int, async_op: bool) -> bool:
         plan, gpu = binding.plan, self._gpu
@@ -112,7 +112,7 @@ class BetweenGpus:
         if not (heard and heard[0]):
             return None
         talk.say(own := self._own_equipment(binding.plan.device))
-        return (yield from self._in_turn(talk, [own, heard[0]], binding, handoff, sends=True))
+        return (yield from self._with_locks(talk, [own, heard[0]], binding, handoff, sends=True))
 
     def receiving(
         self, offer: int, peer: int, binding: Binding, handoff: Handoff, async_op: bool
@@ -126,23 +126,23 @@ class BetweenGpus:
             return None
         talk.say(own := self._own_equipment(binding.plan.device))
         theirs = yield from talk.hear()
-        return (yield from self._in_turn(talk, [own, theirs], binding, handoff, sends=False)) if theirs else None
+        return (yield from self._with_locks(talk, [own, theirs], binding, handoff, sends=False)) if theirs else None
 
     def decline(self, offer: int, peer: int) -> None:
         talk = _Talk(self._member, peer, offer)
         if not talk.heard():
             talk.say(None)
 
-    def _in_turn(
+    def _with_locks(
         self, talk: _Talk, said: list[Any], binding: Binding, handoff: Handoff, sends: bool
     ) -> Waiting[str | None]:
-        """The rank that is first in the whole job takes its turn first, so that waits for turns form no circle."""
-        turn, world_ranks = Turn(), self._member.site.world_ranks
+        """The rank that is first in the whole job locks first, so that waits for queue locks form no circle."""
+        lock, world_ranks = QueueLock(), self._member.site.world_ranks
         is_first = world_ranks[self._member.rank] < world_ranks[talk.peer]
         try:
             if not is_first:
                 yield from talk.hear()
-            yield from _until(turn.try_to_take)
+            yield from _until(lock.try_to_acquire)
             talk.say(True)
             if is_first:
                 yield from talk.hear()
@@ -153,10 +153,10 @@ class BetweenGpus:
             self._unreachable.add(talk.peer)
             return None
         finally:
-            turn.end()
+            lock.release()
 
     def _link(self, talk: _Talk, name: str, device: int) -> Waiting[EnqueuedLink | None]:
-        """Links change only in a turn of all their ranks, so the two find the same."""
+        """Links change only while all their ranks hold the queue lock, so the two find the same."""
         gpu, ranks = self._gpu, talk.ranks
         if link := gpu.connected_link(name, ranks):
             return link

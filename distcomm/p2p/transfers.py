@@ -121,7 +121,7 @@ class Driver:
             self._drive(dict(call.transfers), lambda: not call.transfers, background=False)
         finally:
             for transfer in call.transfers.values():
-                transfer.steps.close()  # One that was interrupted may have the process's turn on the GPU.
+                transfer.steps.close()  # One that was interrupted may hold the process's queue lock.
 
     def later(self, call: MessageCall) -> None:
         with self._lock:

@@ -12,7 +12,6 @@ from typing import Any
 
 import distcomm._native as _native
 from distcomm.errors import MismatchError, PeerError, located, raised_by_handler
-from distcomm.gpu.streams import Handoff
 from distcomm.plan.adjoints import has_adjoint
 from distcomm.plan.recipes import Stages, call_name
 from distcomm.runtime.agreement import Agreement
@@ -24,7 +23,6 @@ from distcomm.runtime.member import Member
 from distcomm.runtime.sharing import Refused
 from distcomm.runtime.work import Work, failed_work, finished_work
 from distcomm.tensors.trees import Tree
-from distcomm.tensors.view import HOST
 
 _Tensors = _native.Tensors
 
@@ -72,18 +70,8 @@ class Calls:
             return failed_work(self.attempt_failed(stages, error))
         if type(found) is not _Tensors:
             return finished_work(found)
-        if self.member.size == 1 and found.device != HOST and not found.failure:
-            return self._issue_alone(stages, x, out, workspace, found)
         call = self.recipes.call(stages, found, out, workspace, later=True)
         return self.member.later(partial(self.perform, call), call.handoff, new_results=out is None)
-
-    def _issue_alone(self, stages: Stages, x: Tree, out: Tree, workspace: Workspace | None, read: _Tensors) -> Work:
-        """One rank has nothing to overlap, and in place nothing to do, so a side stream would only cost time."""
-        handoffs: list[Handoff] = []
-        work = Work(handoffs, out is None)._run_at_once(partial(self.collective, stages, x, out, False, workspace))
-        handoffs.append(self.gpu.handoff(read))
-        handoffs[0].stay_in_line()
-        return work
 
     def attempt_failed(self, stages: Stages, error: BaseException, *in_use: object) -> BaseException:
         """Gives the error to raise. One that came before or after the exchange leaves the group in step."""

@@ -19,8 +19,8 @@ from distcomm.gpu.links.mpi import CudaMpiLink
 from distcomm.gpu.links.nccl import NcclLink, nccl_available
 from distcomm.gpu.links.staged import StagedLink
 from distcomm.gpu.program import GpuProgram
+from distcomm.gpu.queue_lock import QueueLock
 from distcomm.gpu.streams import GROUP_STREAMS, Handoff, current_stream, on_device
-from distcomm.gpu.turns import Turn
 from distcomm.host.mpi import is_cuda_aware, poll
 from distcomm.plan.collectives import Traffic
 from distcomm.runtime import members
@@ -89,7 +89,9 @@ class GpuSite:
         if wanted == "auto" and self._site.hosts.size == 1:
             usable = ["ipc"]  # There is nobody to start NCCL for.
         with on_device(device), driver.relaxed():
-            Turn().run_with_all(self._member.wire, self._site.presence.timeout, self._connect_first, usable, device)
+            QueueLock().run_with_all(
+                self._member.wire, self._site.presence.timeout, self._connect_first, usable, device
+            )
 
     def _connect_first(self, usable: list[str], device: int) -> None:
         for name in usable:
@@ -107,7 +109,7 @@ class GpuSite:
             offers = together(channel, lambda: self.open(name, device).offer(everyone))
             together(channel, partial(self._links[name].connect, everyone, offers))
         except Refused as refused:
-            self.wait_until_idle()
+            poll(self._is_idle, lambda *_: None)  # The watchdog bounds this wait.
             self._disconnect(name)
             share(channel)  # No rank frees its memory before all have stopped using it.
             if name in self._links:
@@ -161,14 +163,13 @@ class GpuSite:
                 capture.keep(self._member.user())  # The program may drop the group, and still replay the graph.
 
     def _is_idle(self) -> bool:
+        if not self._links:
+            return True
         try:
-            return all(link.is_idle() for link in self._links.values())
+            with on_device(self.device):
+                return all(link.is_idle() for link in self._links.values())
         except RuntimeError:  # After an error on the GPU nothing more runs there, and the program's next call says so.
             return True
-
-    def wait_until_idle(self) -> None:
-        """The watchdog bounds this wait."""
-        poll(self._is_idle, lambda *_: None)
 
     def _leave(self) -> bool:
         """Gives whether it has disconnected. The GPU must first finish the calls that it has been given."""

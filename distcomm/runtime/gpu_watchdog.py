@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from distcomm.errors import name_ranks
-from distcomm.gpu.progress import MESSAGE_TAGS, Enqueued, Progress
+from distcomm.gpu.progress import MESSAGE_STAMPS, Enqueued, Progress
 from distcomm.gpu.streams import OWN_THREAD
 from distcomm.runtime import members
 from distcomm.runtime.presence import ANSWER_TIME, Presence
@@ -46,53 +46,53 @@ class Watch:
             _watches.remove(self)
             return None
         with self._lock:
-            tag, now = progress.inside, time.monotonic()
-            if progress.has_moved() or not tag:
+            stamp, now = progress.inside, time.monotonic()
+            if progress.has_moved() or not stamp:
                 self._moved_at, self._asked = now, False
-            call = progress.find(tag)
+            call = progress.find(stamp)
             if not self._presence:
                 return (
-                    f"{_title(call, tag)} was run after its group had been closed" if call and call.captured else None
+                    f"{_title(call, stamp)} was run after its group had been closed" if call and call.captured else None
                 )
             if self._may_use_mpi:
                 with suppress(self._presence.channel.mpi.Exception):  # A rank has died, and the watch must go on.
                     _answer(self._presence, progress)
-            return call and self._judge(self._presence, call, tag, now - self._moved_at)
+            return call and self._judge(self._presence, call, stamp, now - self._moved_at)
 
-    def _judge(self, presence: Presence, call: Enqueued, tag: int, waited: float) -> str | None:
+    def _judge(self, presence: Presence, call: Enqueued, stamp: int, waited: float) -> str | None:
         rank, timeout = presence.channel.rank, presence.timeout
         peers = [peer for peer in call.peers if peer != rank]
         try:
             assert self._check_errors
             self._check_errors()
         except RuntimeError as error:
-            return f"{_title(call, tag)} failed on the GPU of rank {rank}, with {name_ranks(peers)}: {error}"
+            return f"{_title(call, stamp)} failed on the GPU of rank {rank}, with {name_ranks(peers)}: {error}"
         if not self._asked and self._may_use_mpi and waited > timeout - min(ANSWER_TIME, timeout / 2):
             self._asked = True
             for peer in peers:
                 while presence.collect(peer, _ANSWER):  # These are late answers to an earlier question.
                     pass
                 with suppress(presence.channel.mpi.Exception):
-                    presence.post(peer, _QUESTION, tag)
+                    presence.post(peer, _QUESTION, stamp)
         if waited < timeout - _PERIOD:
             return None
         missing = [peer for peer in peers if presence.collect(peer, _ANSWER) != [True]]
         found = f"{name_ranks(missing)} did not arrive" if missing else "all ranks arrived, but their data did not"
         if not self._may_use_mpi:
             found = f"not all of {name_ranks(call.peers)} arrived"
-        return f"{_title(call, tag)} is stuck on the GPU of rank {rank}: {found} within the timeout of {timeout:g} s"
+        return f"{_title(call, stamp)} is stuck on the GPU of rank {rank}: {found} within the timeout of {timeout:g} s"
 
 
-def _title(call: Enqueued, tag: int) -> str:
-    title = call.name if tag >= MESSAGE_TAGS else f"{call.name} #{tag}"
+def _title(call: Enqueued, stamp: int) -> str:
+    title = call.name if stamp >= MESSAGE_STAMPS else f"{call.name} #{stamp}"
     return f"a graph's replay of {title}" if call.captured else title
 
 
 def _answer(presence: Presence, progress: Progress) -> None:
     presence.read_notes()
     for peer in presence.senders_of(_QUESTION):
-        for tag in presence.collect(peer, _QUESTION):
-            presence.post(peer, _ANSWER, progress.has_reached(tag))
+        for stamp in presence.collect(peer, _QUESTION):
+            presence.post(peer, _ANSWER, progress.has_reached(stamp))
 
 
 _watches: list[Watch] = []

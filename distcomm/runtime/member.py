@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import distcomm._native as _native
 from distcomm.errors import CollectiveTimeout, DistcommError, PeerError
+from distcomm.gpu.queue_lock import beside_torchs_nccl
 from distcomm.gpu.streams import Handoff
-from distcomm.gpu.turns import beside_torchs_nccl
 from distcomm.runtime import members
 from distcomm.runtime.site import Site
 from distcomm.runtime.work import Work, Worker, check_not_forked, new_job, without_thread
@@ -102,7 +102,7 @@ class Member:
 
         A graph captures only what has been queued by its end, and PyTorch's NCCL needs the order of the program.
         """
-        return handoff.has_gpu_tensors and (handoff.captured or beside_torchs_nccl())
+        return handoff.has_gpu_tensors and (self.size == 1 or handoff.captured or beside_torchs_nccl())
 
     def _dequeue(self) -> None:
         self._queued -= 1

@@ -18,7 +18,7 @@ _NOT_PROFILED = nullcontext()
 
 
 def call(
-    collective: Callable[..., Any],
+    collective: Any,
     x: Any,
     *,
     out: Any,
@@ -27,7 +27,10 @@ def call(
     finish: Callable[[Any], None] | None = None,
     **arguments: Any,
 ) -> Work:
-    """`results` are the tensors that PyTorch gets, if not those of `out`. `finish` is given the call's own result."""
+    """`collective` is a method of the group.
+
+    `results` are the tensors that PyTorch gets, if not those of `out`. `finish` is given the call's own result.
+    """
     in_place, inputs = out is x, leaves(x)
     results = results or leaves(out)
     if _have_no_data(inputs + results):
@@ -35,12 +38,16 @@ def call(
     with in_profile(collective.__name__, inputs):
         x = plain(x)
         out = x if in_place else plain(out)
-        if opts is None or opts.asyncOp:
+        is_async = opts is None or opts.asyncOp
+        if is_async and collective.__self__.size > 1:  # One rank has nobody to wait for.
             return Work(collective(x, out=out, async_op=True, **arguments), results, finish)
         result = collective(x, out=out, **arguments)
         if finish:
             finish(result)
-        return Work(None, results)
+        work = Work(None, results)
+        if is_async:
+            work.follow_current_stream()
+        return work
 
 
 def _have_no_data(tensors: list[Tensor]) -> bool:

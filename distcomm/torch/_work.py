@@ -38,33 +38,40 @@ class Work(dist.Work):
         self._pending = pending
         self._results = results
         self._finish, self._finishing = finish, threading.Lock()
-        self._finished: torch.cuda.Event | None = None
+        self._finished: Any = None  # It is a CUDA event.
 
     def is_completed(self) -> bool:
         done = self._pending is None or self._pending.done()
         if done and self._finish:
             with contextlib.suppress(Exception):  # `wait` raises it again.
                 self.wait()
-        return done
+        return done and (not self._finished or self._finished.query())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._pending is None:
-            return True
+        """For GPU tensors it makes the current stream wait, and does not wait for the GPU itself."""
+        if self._pending:
+            self._wait_for(self._pending, timeout)
+        if self._finished:
+            torch.cuda.current_stream(self._gpu()).wait_event(self._finished)
+        return True
+
+    def _wait_for(self, pending: dc.Work, timeout: timedelta | None) -> None:
         if timeout is not None and timeout > timedelta(0):  # PyTorch spells "no limit" as zero or less
             finished = threading.Event()
-            self._pending._on_done(finished.set)
+            pending._on_done(finished.set)
             if not finished.wait(timeout.total_seconds()):
                 raise dist.DistBackendError(f"distcomm: the call is still pending after {timeout.total_seconds():g} s")
-        result = self._pending.wait()
+        result = pending.wait()
         with self._finishing:
             if self._finish:
                 self._finish(result)
                 self._finish = None
-                if device := self._gpu():
-                    self._finished = torch.cuda.current_stream(device).record_event()
-            elif self._finished:  # Another stream may have done that work.
-                torch.cuda.current_stream(self._gpu()).wait_event(self._finished)
-        return True
+                self.follow_current_stream()
+
+    def follow_current_stream(self) -> None:
+        """The results are ready once that stream has done what it has now queued. `wait` may come on another."""
+        if device := self._gpu():
+            self._finished = torch.cuda.current_stream(device).record_event()
 
     def _gpu(self) -> torch.device | None:
         return next((tensor.device for tensor in self._results if tensor.is_cuda), None)
@@ -90,11 +97,12 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[torch.Tensor]]:
         device = self._gpu()
         finished: Future[Any] = Future(devices=[device] if device else [])
+        if self._pending is None:
+            finished.set_result(self._results)  # With tensors as its value, it follows the stream that the call is on.
+            return finished
         # C++ callers such as DDP see an error only if a callback raised it: `set_exception` gives them a value.
         future = finished.then(lambda _: self.result())
-        if self._pending is None:
-            finished.set_result(self._results)  # with tensors as its value, it follows the stream that the call is on
-        elif self._pending._done or hasattr(_this_thread, "runs_callbacks"):
+        if self._pending._done or hasattr(_this_thread, "runs_callbacks"):
             finished.set_result(None)
         else:
             self._pending._on_done(lambda: _complete(finished, device))

@@ -238,7 +238,7 @@ def test_a_bad_out_on_one_rank_leaves_every_out_untouched(world, kind):
 
 @pytest.mark.parametrize("step", ["call.check_read", "gpu_site.Handoff", "agreement.Binding"])
 def test_running_out_of_memory_while_planning(world, last, step, monkeypatch):
-    def exhausted(*arguments):
+    def exhausted(*arguments, **options):
         raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError if world.rank == last else dc.PeerError):

@@ -16,8 +16,8 @@ class BlockingLink(Link):
     def run_collective(self, script: Script, addresses: Addresses, stream: int, capture: Capture | None) -> None:
         script.play(addresses, stream, 0)
 
-    def move(self, move: Move, stream: int, tag: int) -> None:
+    def move(self, move: Move, stream: int, stamp: int) -> None:
         raise NotImplementedError
 
-    def synchronise(self, stream: int, tag: int) -> None:
+    def synchronise(self, stream: int, stamp: int) -> None:
         self.channel.until(partial(is_idle, stream))

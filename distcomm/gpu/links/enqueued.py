@@ -7,11 +7,11 @@ from typing import Any
 from distcomm.gpu import signals
 from distcomm.gpu.graphs import Capture
 from distcomm.gpu.links.link import Context, Link, Script
-from distcomm.gpu.progress import FIRST_FREE_WORD, MESSAGE_TAGS, PROBED, Progress
+from distcomm.gpu.progress import FIRST_FREE_WORD, MESSAGE_STAMPS, PROBED, Progress
+from distcomm.gpu.queue_lock import QueueLock
 from distcomm.gpu.signals import Batch, Operation, Page
 from distcomm.gpu.streams import record, wait_for
 from distcomm.gpu.tables import Addresses
-from distcomm.gpu.turns import Turn
 from distcomm.host import shm
 from distcomm.tensors.gpu_memory import has_happened
 from distcomm.tensors.libraries import load_cupy
@@ -28,7 +28,7 @@ class EnqueuedLink(Link):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._turn = Turn()
+        self._queue_lock = QueueLock()
         self._last_call: Any = load_cupy().cuda.Event(disable_timing=True)
 
     def allocate(self) -> None:
@@ -73,24 +73,24 @@ class EnqueuedLink(Link):
         ]
 
     def run_collective(self, script: Script, addresses: Addresses, stream: int, capture: Capture | None) -> None:
-        tag = self.wire.finished % (MESSAGE_TAGS - 1) + 1
+        stamp = self.wire.finished % (MESSAGE_STAMPS - 1) + 1
         if self.progress:
             timeout = self.context.timeout()
-            self._turn.run_with_all(self.wire, timeout, self.enqueue, script, addresses, stream, tag, capture)
+            self._queue_lock.run_with_all(self.wire, timeout, self.enqueue, script, addresses, stream, stamp, capture)
         else:
-            self.enqueue(script, addresses, stream, tag, capture)
+            self.enqueue(script, addresses, stream, stamp, capture)
 
-    def enqueue(self, script: Script, addresses: Addresses, stream: int, tag: int, capture: Capture | None) -> None:
-        """It is the call's turn on all of its ranks, and they give it the same tag."""
+    def enqueue(self, script: Script, addresses: Addresses, stream: int, stamp: int, capture: Capture | None) -> None:
+        """All ranks of the call hold their queue locks, and give it the same stamp."""
         try:
             if self.progress:
-                self.progress.expect(tag, script.name, script.party.ranks, capture is not None)
+                self.progress.expect(stamp, script.name, script.party.ranks, capture is not None)
             if capture:
-                self._capture(script, addresses, stream, tag, capture)
+                self._capture(script, addresses, stream, stamp, capture)
                 return
             wait_for(self._last_call, stream)
             try:
-                script.play(addresses, stream, tag)
+                script.play(addresses, stream, stamp)
             finally:
                 record(stream, self._last_call)
         except BaseException as error:
@@ -98,14 +98,14 @@ class EnqueuedLink(Link):
                 self.context.abort_at_exit(f"{script.name} stopped while it queued its GPU work: {error!r}")
             raise
 
-    def _capture(self, script: Script, addresses: Addresses, stream: int, tag: int, capture: Capture) -> None:
+    def _capture(self, script: Script, addresses: Addresses, stream: int, stamp: int, capture: Capture) -> None:
         if capture.last_call:  # Within a graph, too, the calls of all groups have one order.
             wait_for(capture.last_call, stream)
         if not capture.keeps(self._last_call):
             wait_for(self._last_call, stream, _EXTERNAL)
             if self.progress:
-                self.progress.gate(stream, tag)
+                self.progress.gate(stream, stamp)
         capture.keep(*self.needed_by_graphs())
-        script.play(addresses, stream, tag)
+        script.play(addresses, stream, stamp)
         record(stream, self._last_call, _EXTERNAL)
         capture.last_call = record(stream)

@@ -1,11 +1,11 @@
 """GPU memory shared between the processes of one host, through CUDA IPC.
 
 A rank sends from two banks in turn, and its peers read them where they are. For each bank and reader it has a flag in
-its page. Its stream waits until a bank's flags are all 0, fills the bank, and sets them to the call's tag. A reader's
-stream waits for that tag, reads the bank, and sets its flag to 0 again.
+its page. Its stream waits until a bank's flags are all 0, fills the bank, and sets them to the call's stamp. A reader's
+stream waits for that stamp, reads the bank, and sets its flag to 0 again.
 
 No value depends on the calls before, so a graph can replay them. Ranks that are in different calls never read each
-other's data, since their tags differ. And no kernel spins, which would be slow where processes take turns on a GPU.
+other's data, since their stamps differ. And no kernel spins, which would be slow where processes take turns on a GPU.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from distcomm.gpu.graphs import Capture
 from distcomm.gpu.links.enqueued import EnqueuedLink
 from distcomm.gpu.links.link import WORK_BYTES, Context, Move, Party, Script, Step
 from distcomm.gpu.progress import FIRST_FREE_WORD
-from distcomm.gpu.signals import TAG, Operation, Page
+from distcomm.gpu.signals import STAMP, Operation, Page
 from distcomm.gpu.tables import Addresses
 from distcomm.host import shm
 from distcomm.schedules.steps import Topology
@@ -75,11 +75,11 @@ class IpcLink(EnqueuedLink):
             return []
         own, rank, operations = self.progress.page, self.channel.rank, []
         if tick - 1 in sending:
-            operations += [own.write(self._flag(tick - 1, reader), TAG) for reader in party.readers]
+            operations += [own.write(self._flag(tick - 1, reader), STAMP) for reader in party.readers]
         if tick - 2 in sending:
             operations += [self._pages[writer].write(self._flag(tick - 2, rank), 0) for writer in party.writers]
         if tick - 1 in sending:
-            operations += [self._pages[writer].wait(self._flag(tick - 1, rank), TAG) for writer in party.writers]
+            operations += [self._pages[writer].wait(self._flag(tick - 1, rank), STAMP) for writer in party.writers]
         if tick in sending and party.readers:  # An earlier call may have had other readers.
             operations += [own.wait(self._flag(tick, reader), 0) for reader in self.group.readers]
         return operations

@@ -43,7 +43,7 @@ class Party(NamedTuple):
     writers: tuple[int, ...]
 
 
-Step = Callable[[int, int], object]  # It takes the stream, and the tag of the call.
+Step = Callable[[int, int], object]  # It takes the stream, and the stamp of the call.
 
 
 class Script(NamedTuple):
@@ -54,11 +54,11 @@ class Script(NamedTuple):
     tables: list[list[Table]]
     steps: list[Step]  # There is one fewer of these.
 
-    def play(self, addresses: Addresses, stream: int, tag: int) -> None:
+    def play(self, addresses: Addresses, stream: int, stamp: int) -> None:
         for tables, step in zip(self.tables, self.steps, strict=False):
             for table in tables:
                 table.run(addresses, stream)
-            step(stream, tag)
+            step(stream, stamp)
         for table in self.tables[-1]:
             table.run(addresses, stream)
 

@@ -8,8 +8,8 @@ from distcomm.host.mpi import GPU_TAG
 
 
 class CudaMpiLink(BlockingLink):
-    def move(self, move: Move, stream: int, tag: int) -> None:
-        self.synchronise(stream, tag)
+    def move(self, move: Move, stream: int, stamp: int) -> None:
+        self.synchronise(stream, stamp)
         sends, receives = move.sends, move.receives
         comm, memory = self.channel.comm, self.channel.memory
 

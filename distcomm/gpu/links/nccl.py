@@ -71,7 +71,7 @@ class NcclLink(EnqueuedLink):
         opening, pulse, closing = self.batches([(), (), ()])
         return [opening, *(partial(self._move, move, party.ranks, pulse) for move in moves), closing]
 
-    def _move(self, move: Move, ranks: tuple[int, ...], pulse: Step, stream: int, tag: int) -> None:
+    def _move(self, move: Move, ranks: tuple[int, ...], pulse: Step, stream: int, stamp: int) -> None:
         nccl, communicator = _nccl(), self._communicators.get(self.group.ranks) or self._communicators[ranks]
         comm, place_of = communicator.nccl, communicator.ranks.index
         if move.reduction:
@@ -89,4 +89,4 @@ class NcclLink(EnqueuedLink):
                     comm.send(address, nbytes, nccl.NCCL_UINT8, place_of(peer), stream)
             finally:
                 nccl.groupEnd()
-        pulse(stream, tag)
+        pulse(stream, stamp)

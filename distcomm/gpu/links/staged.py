@@ -31,7 +31,7 @@ class StagedLink(BlockingLink):
         self._pinned = None
         super().release()
 
-    def move(self, move: Move, stream: int, tag: int) -> None:
+    def move(self, move: Move, stream: int, stamp: int) -> None:
         cuda, comm, memory = load_cupy().cuda, self.channel.comm, self.channel.memory
         runtime, mirror = cuda.runtime, self._pinned.ptr - self.memory.ptr
         last_read = record(stream)

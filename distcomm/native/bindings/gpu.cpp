@@ -1,6 +1,4 @@
 // The GPU's tables, and their launches.
-#include <nanobind/stl/tuple.h>
-
 #include "bindings/module.h"
 #include "gpu/launch.h"
 #include "gpu/rows.h"
@@ -20,13 +18,18 @@ gpu::Axes axes_of(const Triples& dims) {
 // Each of `moves` is a source address, a target address and a number of bytes.
 nb::object copy_table(const std::vector<const Pass*>& passes, const Triples& moves) {
   constexpr int kAbsolute = -1;
-  std::vector<Run> runs;
-  for (const Pass* pass : passes) runs.insert(runs.end(), pass->gpu.begin(), pass->gpu.end());
+  std::vector<Run> moved;
   for (const auto& [source, target, bytes] : moves)
-    runs.push_back({kAbsolute, kAbsolute, source, target, {1}, {1}, {{bytes, 1, 1}}, {}});
+    moved.push_back({kAbsolute, kAbsolute, source, target, {1}, {1}, {{bytes, 1, 1}}, {}});
+  std::vector<const Run*> runs;
+  for (const Pass* pass : passes)
+    for (const Run& run : pass->gpu) runs.push_back(&run);
+  for (const Run& run : moved) runs.push_back(&run);
   if (runs.empty()) return nb::none();
-  const gpu::Table table = gpu::copy_table(std::move(runs));
-  return nb::make_tuple(table.variant, nb::bytes(table.words.data(), table.words.size() * 8), table.blocks);
+  const auto [variant, blocks, entries, rows] = gpu::copy_table(std::move(runs));
+  const nb::bytes words((const void*)nullptr, (entries.size() + rows.size()) * sizeof(int64_t));
+  std::copy(rows.begin(), rows.end(), std::copy(entries.begin(), entries.end(), (int64_t*)words.c_str()));
+  return nb::make_tuple(variant, words, blocks);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "gpu/rows.h"
 
+#include <deque>
+
 #include "exchange/batch.h"
 #include "gpu/launch.h"
 #include "plan/links.h"
@@ -98,23 +100,29 @@ struct Strands {
 
 class Rows {
  public:
-  explicit Rows(const std::vector<Run>& runs) {
-    for (const Run& run : runs) share_ += run.to.size() * count_of(run.dims);
+  explicit Rows(const std::vector<const Run*>& runs) {
+    size_t pieces = 0;
+    for (const Run* run : runs) {
+      share_ += run->to.size() * count_of(run->dims);
+      pieces += run->pieces.size();
+    }
+    words_.reserve(3 * pieces + 16 * runs.size() + kFetchedWords);  // It is a guess, which spares most of the growing.
     share_ /= kEnoughBlocks;
     for (size_t at = 0; at < runs.size();) {
       const size_t interleaved = add_interleaved(runs, at);
-      if (!interleaved) add_run(runs[at]);
+      if (!interleaved) add_run(*runs[at]);
       at += interleaved ? interleaved : 1;
     }
   }
 
-  Table riding() const { return {variant_ | kRiding, words_, blocks_}; }
+  Table riding() && { return {variant_ | kRiding, blocks_, {}, std::move(words_)}; }
   bool is_one_short_row() const { return rows_.size() == 1 && words_[0] != kPieces && words_.size() <= kRidingWords; }
 
   // The rows of a band take turns, so that the pieces of a cache line are written at about the same time.
-  Table with_entries() const {
-    Table table{variant_, {}, blocks_};
-    table.words.reserve(blocks_ + words_.size() + kFetchedWords);
+  Table with_entries() && {
+    Table table{variant_, blocks_, {}, std::move(words_)};
+    table.rows.resize(table.rows.size() + kFetchedWords);
+    table.entries.reserve(blocks_);
     std::vector<std::pair<double, int64_t>> turns;
     for (size_t at = 0; at < rows_.size(); ++at) {
       const Row& row = rows_[at];
@@ -122,17 +130,15 @@ class Rows {
       for (int64_t number = 0; number < row.blocks; ++number) {
         const int64_t entry = row.start + blocks_ + (number << 32);
         if (ends_band && !row.joins_band)
-          table.words.push_back(entry);
+          table.entries.push_back(entry);
         else
           turns.emplace_back((double)number / row.blocks, entry);
       }
       if (!ends_band) continue;
       std::stable_sort(turns.begin(), turns.end(), [](auto& a, auto& b) { return a.first < b.first; });
-      for (const auto& turn : turns) table.words.push_back(turn.second);
+      for (const auto& turn : turns) table.entries.push_back(turn.second);
       turns.clear();
     }
-    table.words.insert(table.words.end(), words_.begin(), words_.end());
-    table.words.resize(table.words.size() + kFetchedWords);
     return table;
   }
 
@@ -205,21 +211,22 @@ class Rows {
   void add_pieces(const Run& run, const Dense& dense) {
     const Side side = run.pieces_moved_on;
     const int64_t stride = stride_on(run.dims[0], side) ? stride_on(run.dims[0], side) : 1;
-    Words offsets{0}, shifts;
-    for (const Piece& piece : run.pieces) {
-      shifts.push_back((side == kSource ? piece.src : piece.dst) / stride - offsets.back());
-      offsets.push_back(offsets.back() + piece.extent);
-    }
+    const int64_t count = run.pieces.size();
     const int64_t row_bytes = dense.bytes * count_of({dense.outer.begin() + 1, dense.outer.end()});
     const int64_t total = dense.outer[0].extent * row_bytes, grain = std::gcd(grain_of(dense.outer), dense.bytes);
     const int64_t block = std::min(block_bytes(grain), kMarkedRows * grain), blocks = divide_up(total, block);
-    add(kPieces, run, blocks, {total, block, grain, row_bytes, dense.bytes, (int64_t)shifts.size(), side == kSource});
+    add(kPieces, run, blocks, {total, block, grain, row_bytes, dense.bytes, count, side == kSource});
     extend(listed(dense.outer));
-    extend(offsets);
-    extend(shifts);
-    const auto cuts = offsets.begin() + 1;
+    const size_t offsets = words_.size(), shifts = offsets + count + 1, firsts = shifts + count;
+    words_.resize(firsts + blocks + 1);
+    for (int64_t at = 0; at < count; ++at) {
+      const Piece& piece = run.pieces[at];
+      words_[shifts + at] = (side == kSource ? piece.src : piece.dst) / stride - words_[offsets + at];
+      words_[offsets + at + 1] = words_[offsets + at] + piece.extent;
+    }
+    const int64_t* cuts = &words_[offsets + 1];
     for (int64_t number = 0; number <= blocks; ++number)  // These are the pieces in which the blocks start.
-      words_.push_back(std::upper_bound(cuts, offsets.end() - 1, number * block / row_bytes) - cuts);
+      words_[firsts + number] = std::upper_bound(cuts, cuts + count - 1, number * block / row_bytes) - cuts;
   }
 
   bool add_transposition(const Run& run, const Dense& dense) {
@@ -239,8 +246,8 @@ class Rows {
   }
 
   // Takes consecutive runs that are the strands of one tensor, and gives how many.
-  size_t add_interleaved(const std::vector<Run>& runs, size_t start) {
-    const Run& first = runs[start];
+  size_t add_interleaved(const std::vector<const Run*>& runs, size_t start) {
+    const Run& first = *runs[start];
     const Dense dense(first);
     const int64_t word = dense.bytes;
     if (dense.outer.size() != 1 || !is_tile_word(word) || !first.pieces.empty() || !(first.from == first.to)) return 0;
@@ -249,7 +256,7 @@ class Rows {
       if (stride_on(dense.outer[0], own) != word) continue;
       Strands strands{word, 0, dense.outer[0].extent, stride_on(dense.outer[0], shared)};
       for (; start + strands.count < runs.size(); ++strands.count) {
-        const Run& run = runs[start + strands.count];
+        const Run& run = *runs[start + strands.count];
         if (!are_alike(run, first) || !run.pieces.empty() || slot_on(run, shared) != slot_on(first, shared)) break;
         if (run.offset(shared) != first.offset(shared) + strands.count * word) break;
         strands.listed.insert(strands.listed.end(), {slot_on(run, own), run.offset(own)});
@@ -280,14 +287,17 @@ class Rows {
 
 }  // namespace
 
-Table copy_table(std::vector<Run> runs) {
+Table copy_table(std::vector<const Run*> runs) {
   int last_slot = 0;
-  for (Run& run : runs) {
-    if (run.pieces.empty() && run.dims.size() > 1) run = in_order(run, run.dims.data(), run.dims.size(), kTarget);
-    last_slot = std::max({last_slot, run.src, run.dst});
+  std::deque<Run> reordered;
+  for (const Run*& run : runs) {
+    if (run->pieces.empty() && run->dims.size() > 1)
+      run = &reordered.emplace_back(in_order(*run, run->dims.data(), run->dims.size(), kTarget));
+    last_slot = std::max({last_slot, run->src, run->dst});
   }
-  const Rows rows(runs);
-  return rows.is_one_short_row() && leaves_room_to_ride(last_slot) ? rows.riding() : rows.with_entries();
+  Rows rows(runs);
+  const bool rides = rows.is_one_short_row() && leaves_room_to_ride(last_slot);
+  return rides ? std::move(rows).riding() : std::move(rows).with_entries();
 }
 
 }  // namespace distcomm::gpu

@@ -6,14 +6,14 @@
 
 namespace distcomm::gpu {
 
-// The words start with an entry for each block: its row, and its number there. A row starts with its way and its two
+// The entries come first, one for each block: its row, and its number there. A row starts with its way and its two
 // addresses. A table that rides with the launch has one row, and no entries.
 struct Table {
   uint64_t variant = 0;  // of the kernel: a byte for each way, with a bit for each word size
-  Words words;
   int64_t blocks = 0;
+  Words entries, rows;
 };
 
-Table copy_table(std::vector<Run> runs);
+Table copy_table(std::vector<const Run*> runs);
 
 }  // namespace distcomm::gpu

@@ -47,12 +47,6 @@ size_t find_numbers(nb::handle object, const int64_t* values, int count) {
   });
 }
 
-int read_numbers(Numbers held, int64_t* values) {
-  const int count = std::min<int64_t>(kMaxDims, held.end - held.begin);
-  for (int at = 0; at < count; ++at) values[at] = held.begin[at];
-  return count;
-}
-
 int read_numbers(nb::handle tuple, int64_t* values) {
   const int count = std::min<int64_t>(kMaxDims, nb::len(tuple));
   for (int at = 0; at < count; ++at) values[at] = nb::cast<int64_t>(tuple[at]);
@@ -66,7 +60,7 @@ bool CuPyArray::learn_layout(nb::handle sample) {
   type = (PyTypeObject*)sample.type().inc_ref().ptr();
   const CuPyArray expected(sample);
   nb::object pointer = sample.attr("data");
-  layout.dtype = find_value(sample, expected.dtype);
+  layout.dtype = find_value(sample, dtype_of(sample));
   layout.pointer = find_value(sample, pointer.ptr());
   layout.shape = find_numbers(sample, expected.shape, expected.ndim);
   layout.strides = find_numbers(sample, expected.strides, expected.ndim);
@@ -76,19 +70,26 @@ bool CuPyArray::learn_layout(nb::handle sample) {
              layout.dtype && layout.pointer && layout.shape && layout.strides && layout.data && layout.device;
 }
 
+PyObject* CuPyArray::dtype_of(nb::handle array) {
+  PyObject* dtype = layout.known ? field<PyObject*>(array, layout.dtype) : Py_None;
+  return dtype != Py_None ? dtype : array.attr("dtype").ptr();
+}
+
 CuPyArray::CuPyArray(nb::handle array) {
   if (nb::handle pointer = layout.known ? field<PyObject*>(array, layout.pointer) : Py_None; !pointer.is_none()) {
     data = field<char*>(pointer, layout.data);
     device = field<int>(pointer, layout.device);
-    dtype = field<PyObject*>(array, layout.dtype);
-    ndim = read_numbers(field<Numbers>(array, layout.shape), shape);
-    read_numbers(field<Numbers>(array, layout.strides), strides);
+    const auto extents = field<Numbers>(array, layout.shape);
+    ndim = extents.end - extents.begin;
+    shape = extents.begin;
+    strides = field<Numbers>(array, layout.strides).begin;
   } else {
     data = (char*)nb::cast<uintptr_t>(array.attr("data").attr("ptr"));
     device = nb::cast<int>(array.attr("data").attr("device_id"));
-    dtype = array.attr("dtype").ptr();
-    ndim = read_numbers(array.attr("shape"), shape);
-    read_numbers(array.attr("strides"), strides);
+    ndim = read_numbers(array.attr("shape"), copied_shape_);
+    read_numbers(array.attr("strides"), copied_strides_);
+    shape = copied_shape_;
+    strides = copied_strides_;
   }
 }
 

@@ -14,12 +14,16 @@ struct CuPyArray {
 
   static inline PyTypeObject* type;  // null until then
 
+  static PyObject* dtype_of(nanobind::handle array);
+
   explicit CuPyArray(nanobind::handle array);
 
   char* data;
-  PyObject* dtype;
   int device, ndim;
-  int64_t shape[kMaxDims], strides[kMaxDims];
+  const int64_t *shape, *strides;  // They last as long as both this and the array, if no Python code runs.
+
+ private:
+  int64_t copied_shape_[kMaxDims], copied_strides_[kMaxDims];
 };
 
 }  // namespace distcomm

@@ -59,7 +59,8 @@ class Reader {
   }
 
  private:
-  // What is known of a leaf before its array is read.
+  // What is known of a leaf before its array is read. It goes by reference, since loading its three bytes as one word
+  // would stall on their stores.
   struct Leaf {
     bool vetted = false;  // by Python, without which subclasses and special tensors are not taken
     bool ragged = false;
@@ -151,7 +152,7 @@ class Reader {
   }
 
   // Gives false, and has read nothing, unless the object is an array that can be used as it is.
-  bool read_tensor(PyObject* object, Leaf leaf) {
+  bool read_tensor(PyObject* object, const Leaf& leaf) {
     PyTypeObject* type = Py_TYPE(object);
     const auto is = [&](PyTypeObject* base) {
       return type == base || (leaf.vetted && base && PyType_IsSubtype(type, base));
@@ -161,7 +162,7 @@ class Reader {
     return (is(Torch::tensor_type) || type == Torch::parameter_type) && read_torch(object, leaf);
   }
 
-  bool read_numpy(PyObject* object, Leaf leaf) {
+  bool read_numpy(PyObject* object, const Leaf& leaf) {
     PyArrayObject* array = as_array(object);
     const DType& dtype = dtype_for(PyArray_DESCR(array), helpers.host_dtype);
     if (writing && !(PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE)) broken("read_only");
@@ -171,17 +172,19 @@ class Reader {
     return true;
   }
 
-  [[gnu::noinline]] bool read_cupy(PyObject* object, Leaf leaf) {  // Inlined, it would enlarge every level's frame.
+  [[gnu::noinline]] bool read_cupy(PyObject* object,
+                                   const Leaf& leaf) {  // Inlined, it would enlarge every level's frame.
+    auto* descriptor = (PyArray_Descr*)CuPyArray::dtype_of(object);
+    if (!PyArray_ISNBO(descriptor->byteorder)) broken("swapped_on_gpu", "dtype", nb::handle((PyObject*)descriptor));
+    const DType& dtype = dtype_for(descriptor, helpers.find_dtype);  // This may run Python, so it comes first.
     const CuPyArray array(object);
-    auto* dtype = (PyArray_Descr*)array.dtype;
-    if (!PyArray_ISNBO(dtype->byteorder)) broken("swapped_on_gpu", "dtype", nb::handle(array.dtype));
     tensors_.cupy_device = array.device;
-    add(object, leaf, dtype_for(dtype, helpers.find_dtype), {Library::cupy, array.device, false},
+    add(object, leaf, dtype, {Library::cupy, array.device, false},
         {array.data, array.ndim, array.shape, array.strides, 1});
     return true;
   }
 
-  bool read_torch(PyObject* object, Leaf leaf) {
+  bool read_torch(PyObject* object, const Leaf& leaf) {
     // The dtype's object is the code, since DLPack takes some dtypes for others. PyTorch never frees these objects.
     const nb::object code = Torch::dtype(object);
     DLTensor view;
@@ -215,7 +218,7 @@ class Reader {
     int64_t unit;  // the bytes that a stride of 1 steps over
   };
 
-  [[gnu::always_inline]] void add(PyObject* array, Leaf leaf, const DType& dtype, Memory memory, Layout layout) {
+  [[gnu::always_inline]] void add(PyObject* array, const Leaf& leaf, const DType& dtype, Memory memory, Layout layout) {
     if (layout.ndim > helpers.max_dims) broken("input_dimensions", "ndim", layout.ndim, "limit", helpers.max_dims);
     const auto entry =
         same_bits<int64_t>(TensorEntry{Kind::tensor, entry_number(dtype), (uint8_t)layout.ndim, memory.library,

@@ -1,5 +1,7 @@
 """On a GPU the backend only orders streams, as NCCL's does."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -47,6 +49,37 @@ def test_calls_are_captured(world, data, device, way):
         x.copy_(data(turn + world.rank, 50))
         replay()
         assert_close(gathered, sum(data(turn + rank, 50) for rank in range(world.size)).repeat(world.size))
+
+
+def test_a_group_of_one_orders_the_stream_that_waits(world, data, device):
+    alone, _ = dist.new_subgroups(1)
+    x, source = data(0, 999), data(1, 999)
+    dist.all_reduce(x.copy_(x).clone(), group=alone)
+    with user_stream(KINDS["torch-cuda"]()) as stream:
+        with stalled(stream):
+            work = dist.all_reduce(x.copy_(source), group=alone, async_op=True)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                work.wait()
+                seen = x.clone()
+            assert not work.is_completed()
+        torch.cuda.synchronize()
+    assert_close(seen, source)
+
+
+def test_beside_pytorchs_own_nccl(world, data, device, monkeypatch):
+    """Its calls and distcomm's are under way at once, while the ranks' hosts drift apart."""
+    for name, value in {"HOSTID": f"rank{world.rank}", "SOCKET_IFNAME": "lo", "IB_DISABLE": "1"}.items():
+        monkeypatch.setenv(f"NCCL_{name}", value)  # NCCL then takes the ranks for separate hosts.
+    theirs, xs = dist.new_group(backend="nccl"), [data(world.rank, 999) for _ in range(20)]
+    works = []
+    for at, x in enumerate(xs):
+        time.sleep(0.01 * (at % world.size == world.rank))
+        works.append(dist.all_reduce(x, group=theirs if at % 2 else None, async_op=True))
+        if at % 5 == 0:
+            torch.cuda.synchronize()
+    for work, x in zip(works, xs, strict=True):
+        work.wait()
+        assert_close(x, sum(data(rank, 999) for rank in range(world.size)))
 
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
