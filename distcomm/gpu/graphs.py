@@ -1,13 +1,15 @@
 """CUDA graphs that are being captured, and what each needs for as long as it can be replayed."""
 
 import ctypes
+import time
 from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
-from distcomm.gpu import driver
+from distcomm.tensors import driver
 
 LEGACY_STREAM = 1  # This handle and 0 both mean the default stream, which cannot be captured.
 _SEMAPHORE_BYTES = 64
+_LOOK_EVERY = 0.1  # seconds. A server may have hundreds of graphs.
 _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1  # flags
 
 _libc = ctypes.CDLL(None)
@@ -18,6 +20,7 @@ class Capture:
 
     def __init__(self, graph: c_void_p) -> None:
         self._kept: dict[int, object] = {}
+        self.slow_to_free: dict[int, object] = {}
         self.last_call: Any = None  # An event follows the graph's latest collective.
         self._gone = ctypes.create_string_buffer(_SEMAPHORE_BYTES)
         _libc.sem_init(self._gone, 0, 0)
@@ -30,19 +33,25 @@ class Capture:
     def keep(self, *objects: object) -> None:
         self._kept.update((id(each), each) for each in objects)
 
+    def keep_link_parts(self, *objects: object) -> None:
+        """Freeing these may wait for the GPU, so it is never done during a capture."""
+        self.slow_to_free.update((id(each), each) for each in objects)
+
     def keeps(self, thing: object) -> bool:
-        return id(thing) in self._kept
+        return id(thing) in self.slow_to_free
 
     def has_ended(self) -> bool:
         """This is true only once."""
         return not _libc.sem_trywait(self._gone)
 
     def release(self) -> None:
-        self._kept.clear()
+        self._kept, self.slow_to_free = {}, {}
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._gone))
 
 
 _captures: dict[int, Capture] = {}
+_to_free: list[object] = []
+_look_after = 0.0
 
 
 def is_capturing(stream: int) -> bool:
@@ -61,12 +70,23 @@ def capture_of(stream: int) -> Capture | None:
     if not graph:
         raise ValueError("an earlier error has spoilt the capture of this CUDA graph")
     if number.value not in _captures:
+        _forget_ended()
         _captures[number.value] = Capture(graph)
     return _captures[number.value]
 
 
-def release_ended() -> None:
-    """Frees what graphs that are gone had needed. That may wait for the GPU, so no capture may be under way."""
+def _forget_ended() -> None:
     for number, capture in list(_captures.items()):
         if capture.has_ended():
-            _captures.pop(number).release()
+            del _captures[number]
+            _to_free.append(capture.slow_to_free)
+            capture.release()
+
+
+def release_ended() -> None:
+    """Frees what graphs that are gone had needed. No capture may be under way."""
+    global _look_after
+    if (_captures or _to_free) and (now := time.monotonic()) > _look_after:
+        _look_after = now + _LOOK_EVERY
+        _forget_ended()
+        _to_free.clear()

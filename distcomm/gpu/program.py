@@ -5,7 +5,7 @@ from functools import partial
 
 import distcomm._native as _native
 from distcomm.gpu.executor import Course, write_script
-from distcomm.gpu.graphs import Capture, is_capturing
+from distcomm.gpu.graphs import Capture, is_capturing, release_ended
 from distcomm.gpu.links.link import Link, Script
 from distcomm.gpu.streams import Placement, cupy_stream, needs_holding
 from distcomm.gpu.tables import Addresses, Table, table_of
@@ -133,6 +133,7 @@ class GpuProgram:
         if not (addresses := bound or self._located(packed, stream)) or not self.run_exchange(addresses, stream, False):
             return False
         gpu_memory.release_finished()
+        release_ended()
         self.guard(packed, tensors, stream)
         return True
 

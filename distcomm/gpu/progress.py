@@ -11,7 +11,7 @@ from typing import NamedTuple
 from distcomm.gpu.signals import STAMP, Batch, Page
 
 # The words of the page. INSIDE has the stamp of the call under way, or 0. Every tick writes the stamp to PULSE.
-INSIDE, PULSE, CLOSED, PROBED, FIRST_FREE_WORD = range(5)
+INSIDE, PULSE, CLOSED, PROBE_ARRIVED, PROBE_MAY_GO, FIRST_FREE_WORD = range(6)
 MESSAGE_STAMPS = 1 << 31  # Stamps from here on are those of messages, and lower ones are the numbers of collectives.
 _REMEMBERED = 4096  # No GPU queues so many calls.
 

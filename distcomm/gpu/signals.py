@@ -7,14 +7,14 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import byref, c_uint64
+from ctypes import byref, c_uint64, c_void_p
 from typing import NamedTuple
 
 from distcomm.errors import DistcommError
-from distcomm.gpu import driver
-from distcomm.gpu.streams import FOR_UPLOADS, on_device, side_stream
+from distcomm.gpu.streams import FOR_UPLOADS, side_stream
 from distcomm.host import shm
 from distcomm.host.mpi import poll
+from distcomm.tensors import driver
 from distcomm.tensors.gpu_memory import is_idle
 
 STAMP = -1  # In the place of a value, it stands for the number of the call that the batch is run for.
@@ -31,20 +31,26 @@ class Operation(NamedTuple):
     value: int
 
 
-def _unregister(memory: mmap.mmap, device: int, process: int) -> None:
+def _unregister(memory: mmap.mmap, context: c_void_p, process: int) -> None:
+    """It may run on any thread, in the middle of a call for another GPU."""
     if os.getpid() == process:
-        with suppress(RuntimeError), on_device(device):  # After an error on the GPU, every call fails.
-            driver.call("cuMemHostUnregister", shm.address_of(memory))
+        with suppress(RuntimeError):  # After an error on the GPU, every call fails.
+            driver.call("cuCtxPushCurrent_v2", context)
+            try:
+                driver.call("cuMemHostUnregister", shm.address_of(memory))
+            finally:
+                driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 class Page:
     """Words of 32 bits in shared memory, which the current GPU can reach for as long as this exists."""
 
-    def __init__(self, offer: shm.Offer, words: int, device: int) -> None:
+    def __init__(self, offer: shm.Offer, words: int) -> None:
         nbytes = page_bytes(words)
         memory, address = shm.attach(offer, nbytes), c_uint64()
         driver.call("cuMemHostRegister_v2", shm.address_of(memory), nbytes, _PORTABLE_AND_MAPPED)
-        weakref.finalize(self, _unregister, memory, device, os.getpid()).atexit = False
+        driver.call("cuCtxGetCurrent", byref(context := c_void_p()))
+        weakref.finalize(self, _unregister, memory, context, os.getpid()).atexit = False
         driver.call("cuMemHostGetDevicePointer_v2", byref(address), shm.address_of(memory), 0)
         self.words, self._address = memoryview(memory).cast("I"), address.value
 
@@ -88,20 +94,20 @@ def _around_stamps(operations: Sequence[Operation]) -> list[bytes]:
     return pieces
 
 
-def probe(page: Page, word: int, device: int, timeout: float) -> None:
-    """Raises unless a stream really waits for a word, which CUDA does not promise on virtual GPUs. It ends as 0."""
+def probe(page: Page, arrived: int, may_go: int, device: int, timeout: float) -> None:
+    """Raises unless a stream really waits for a word, which CUDA does not promise on virtual GPUs."""
 
     def watch(_: int, seconds: float) -> None:
         if seconds > timeout:
             raise DistcommError("a stream on this GPU does not see what the host writes")
 
     words, stream = page.words, side_stream(device, FOR_UPLOADS).ptr
-    Batch([page.write(word, 1), page.wait(word, 2), page.write(word, 0)])(stream, 0)
     try:
-        poll(lambda: words[word] == 1 or is_idle(stream), watch)
+        Batch([page.write(arrived, 1), page.wait(may_go, 1), page.write(arrived, 2)])(stream, 0)
+        poll(lambda: words[arrived] or is_idle(stream), watch)
         time.sleep(1e-3)
-        if words[word] != 1:
+        if words[arrived] != 1:
             raise DistcommError("a stream on this GPU does not wait for host memory")
     finally:
-        words[word] = 2
-    poll(lambda: words[word] == 0, watch)
+        words[may_go] = 1
+    poll(lambda: words[arrived] == 2, watch)

@@ -8,9 +8,8 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import distcomm._native as _native
-from distcomm.gpu import driver
 from distcomm.gpu.graphs import LEGACY_STREAM, is_capturing
-from distcomm.tensors import gpu_memory
+from distcomm.tensors import driver, gpu_memory
 from distcomm.tensors.gpu_memory import has_happened
 from distcomm.tensors.libraries import load_cupy, load_torch
 from distcomm.tensors.view import HOST
@@ -20,6 +19,7 @@ _UNCHANGED = nullcontext()
 
 # The numbers of a GPU's side streams. Groups share those from 0 up, since allocators cache memory for each stream.
 GROUP_STREAMS = 4
+# Hosts wait for that of messages, so it never waits for another stream, where it could hold up an earlier message.
 FOR_UPLOADS, FOR_CAPTURES, FOR_MESSAGES, FOR_KERNELS = range(-4, 0)
 
 
@@ -116,7 +116,8 @@ class Handoff:
         """`trusts_streams` is as in `needs_holding`."""
         self.device = max(tensors.device for tensors in readings)
         self.has_gpu_tensors, self.captured = self.device != HOST, False
-        self._side, self._trusts_streams = side, trusts_streams
+        self.side, self._trusts_streams = side, trusts_streams
+        self.has_inputs = any(tensors.inputs for tensors in readings)
         self._streams: list[int] = []
         self._issued: list[Any] = []  # These events mark the caller's place in those streams.
         self._finished: Any = None
@@ -137,8 +138,8 @@ class Handoff:
         """Makes the side stream current. New results belong to it, so `Work.wait` has to say where they are used."""
         self.device, self._cupy, self._torch = device, self._cupy or cupy, self._torch or torch
         with on_device(device), driver.relaxed() if self.captured else _UNCHANGED:
-            stream = side_stream(device, FOR_CAPTURES if self.captured else self._side).ptr
-            while self._issued:
+            stream = side_stream(device, FOR_CAPTURES if self.captured else self.side).ptr
+            while self._issued and self.side != FOR_MESSAGES:
                 wait_for(self._issued.pop(), stream)
             # PyTorch is slow to change its stream, and needs to know of this one only to allocate.
             in_torch = load_torch().cuda.stream(_for_torch(device, stream)) if torch and allocates else _UNCHANGED
@@ -154,6 +155,11 @@ class Handoff:
             self._captured_tensors.append(tensors)  # The graph's allocator must not reuse them before `join`.
         else:
             self._held.append(gpu_memory.hold(tensors.addresses(), tensors, nbytes, cupy_stream(current_stream())))
+
+    def is_reached(self) -> bool:
+        """Whether the caller's streams have done what they had queued before the call."""
+        with on_device(self.device):
+            return all(map(has_happened, self._issued))
 
     def has_finished(self) -> bool:
         if not self._finished or self.captured:

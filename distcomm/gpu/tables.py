@@ -12,9 +12,9 @@ import numpy as np
 
 import distcomm._native as _native
 from distcomm.dtypes import element_number, element_size
-from distcomm.gpu import driver
 from distcomm.gpu.streams import FOR_UPLOADS, cupy_stream, current_stream, side_stream, using
 from distcomm.gpu.sums import Sum, lay_out
+from distcomm.tensors import driver
 from distcomm.tensors.gpu_memory import keep
 from distcomm.tensors.libraries import load_cupy
 

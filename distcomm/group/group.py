@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn, Self
 
 from distcomm.group.absent import Absent
@@ -16,7 +17,7 @@ from distcomm.plan.arguments import rank_in
 from distcomm.plan.recipes import wanted_out
 from distcomm.public import public
 from distcomm.runtime.calls import Calls
-from distcomm.runtime.local import perform, recipes, run_local
+from distcomm.runtime.local import run_local, start_local
 from distcomm.runtime.member import Member
 from distcomm.runtime.shard_views import shard_views
 from distcomm.runtime.site import Site
@@ -358,13 +359,11 @@ class Group:
         >>> assert mine.tolist() == [[0, 1], [2]][world.rank]
         """
 
-        def local() -> Tree:
-            if not copy:
-                return shard_views(x, self.rank, self.size, axis, sizes, dtype, out)
-            stages = (("shard", self.rank, self.size, axis, sizes, dtype),)
-            return perform(recipes.read(stages, x, out)) if async_op else run_local(stages, x, out)
-
-        return Work()._run_at_once(local) if async_op else local()
+        if not copy:
+            views = partial(shard_views, x, self.rank, self.size, axis, sizes, dtype, out)
+            return Work()._run_at_once(views) if async_op else views()
+        stages = (("shard", self.rank, self.size, axis, sizes, dtype),)
+        return (start_local if async_op else run_local)(stages, x, out)
 
     @public()
     def send(self, x: Tree, to: int | None, tag: int = 0, *, async_op: bool = False) -> Any:

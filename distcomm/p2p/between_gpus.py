@@ -5,11 +5,9 @@ a link, connect it if need be, and queue their halves. If they cannot, the bytes
 The generators here yield whenever they wait for the peer, so that their thread can attend to other messages.
 """
 
-import os
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from distcomm.errors import DistcommError, raised_by_handler
 from distcomm.gpu.executor import message_course, write_script
@@ -17,29 +15,15 @@ from distcomm.gpu.links.enqueued import EnqueuedLink
 from distcomm.gpu.progress import MESSAGE_STAMPS
 from distcomm.gpu.queue_lock import QueueLock, beside_torchs_nccl
 from distcomm.gpu.streams import Handoff, current_stream, on_device
+from distcomm.p2p.polling import Waiting, until
+from distcomm.runtime import members
 from distcomm.runtime.binding import Binding
 from distcomm.runtime.gpu_site import GpuSite, equipment
 from distcomm.runtime.member import Member
 from distcomm.tensors.view import HOST
 
-Result = TypeVar("Result")
-Waiting = Generator[None, None, Result]
-
-_SPIN, _DOZE_AFTER = 200e-6, 0.2  # seconds
 # A message of up to so many bytes need not wait for its receiver on the host. So its sender waits only so long here.
 _SHORT, _PATIENCE = 1 << 20, 1.0
-
-
-def _until(ready: Callable[[], Result], patience: float = float("inf")) -> Waiting[Result]:
-    """The message's driver ends a wait that outlasts the group's timeout."""
-    start = time.monotonic()
-    while not (found := ready()) and (waited := time.monotonic() - start) < patience:
-        if waited < _SPIN:
-            os.sched_yield()
-        else:
-            time.sleep(20e-6 if waited < _DOZE_AFTER else 500e-6)
-        yield
-    return found
 
 
 class _Talk:
@@ -57,7 +41,7 @@ class _Talk:
         return self._presence.collect(self.peer, self.offer)
 
     def hear(self) -> Waiting[Any]:
-        (value,) = yield from _until(self.heard)
+        (value,) = yield from until(self.heard)
         return value
 
     def both(self, action: Callable[[], Any]) -> Waiting[list[Any] | None]:
@@ -95,7 +79,10 @@ class BetweenGpus:
         # A background thread cannot queue its work in the order of the program.
         if async_op and beside_torchs_nccl():
             return False
-        return gpu.device in (HOST, plan.device) and peer not in self._unreachable
+        return self._can_reach(peer, plan.device)
+
+    def _can_reach(self, peer: int, device: int) -> bool:
+        return self._gpu.device in (HOST, device) and peer not in self._unreachable
 
     def _own_equipment(self, device: int) -> dict[str, Any]:
         if self._equipment is None or self._gpu.device == HOST:
@@ -106,7 +93,7 @@ class BetweenGpus:
         """Gives the transport that the message has been queued on, or None if it must go through the host."""
         talk = _Talk(self._member, peer, offer)
         patience = min(_PATIENCE, self._member.presence.timeout / 2)
-        heard = yield from _until(talk.heard, patience if binding.plan.moved_bytes <= _SHORT else float("inf"))
+        heard = yield from until(talk.heard, patience=patience if binding.plan.moved_bytes <= _SHORT else float("inf"))
         if not heard:
             talk.say(None)
         if not (heard and heard[0]):
@@ -140,15 +127,17 @@ class BetweenGpus:
         lock, world_ranks = QueueLock(), self._member.site.world_ranks
         is_first = world_ranks[self._member.rank] < world_ranks[talk.peer]
         try:
-            if not is_first:
-                yield from talk.hear()
-            yield from _until(lock.try_to_acquire)
-            talk.say(True)
+            peer_is_fit = is_first or (yield from talk.hear())
+            yield from until(lock.try_to_acquire)
+            # Another message may meanwhile have chosen this rank's GPU, or failed to reach the peer.
+            talk.say(is_fit := self._can_reach(talk.peer, binding.plan.device))
             if is_first:
-                yield from talk.hear()
+                peer_is_fit = yield from talk.hear()
+            if not (is_fit and peer_is_fit):
+                return None
             name = self._gpu.transport_for_pair(said)
             if name and (link := (yield from self._link(talk, name, binding.plan.device))):
-                _enqueue(link, talk, binding, handoff, sends)
+                self._enqueue(link, talk, binding, handoff, sends)
                 return name
             self._unreachable.add(talk.peer)
             return None
@@ -172,13 +161,17 @@ class BetweenGpus:
         offers = yield from talk.both(offer)
         return gpu.connected_link(name, ranks) if offers and (yield from talk.both(connect)) else None
 
-
-def _enqueue(link: EnqueuedLink, talk: _Talk, binding: Binding, handoff: Handoff, sends: bool) -> None:
-    gpu, plan = binding.gpu, binding.plan
-    assert gpu and binding.addresses
-    with gpu.placement.entered(handoff):
-        if (link, talk.peer) not in gpu.message_scripts:
-            course = message_course(link, talk.peer, sends)
-            gpu.message_scripts[link, talk.peer] = write_script(plan, course, link, 0, [], [])
-        link.enqueue(gpu.message_scripts[link, talk.peer], binding.addresses, current_stream(), talk.offer, None)
-        handoff.hold(binding.tensors, plan.moved_bytes)
+    def _enqueue(self, link: EnqueuedLink, talk: _Talk, binding: Binding, handoff: Handoff, sends: bool) -> None:
+        gpu, plan, key = binding.gpu, binding.plan, (link, talk.peer)
+        assert gpu and binding.addresses
+        handoff.side = self._gpu.side_stream
+        try:
+            with gpu.placement.entered(handoff):
+                if key not in gpu.message_scripts:
+                    course = message_course(link, talk.peer, sends)
+                    gpu.message_scripts[key] = write_script(plan, course, link, 0, [], [])
+                link.enqueue(gpu.message_scripts[key], binding.addresses, current_stream(), talk.offer, None)
+                handoff.hold(binding.tensors, plan.moved_bytes)
+        except BaseException as error:  # The peer queues its half in any case.
+            members.abort_at_exit(f"a message stopped while it queued its GPU work: {error!r}")
+            raise self._member.fail("a message", error) from None

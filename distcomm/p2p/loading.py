@@ -8,6 +8,7 @@ import distcomm._native as _native
 from distcomm.gpu.program import GpuProgram
 from distcomm.gpu.streams import Handoff, current_stream, on_device
 from distcomm.gpu.tables import table_of
+from distcomm.p2p.polling import Waiting, until
 from distcomm.runtime.binding import Binding
 from distcomm.schedules.steps import INPUT
 from distcomm.tensors import results
@@ -16,12 +17,13 @@ from distcomm.tensors.libraries import load_cupy
 
 def loading(
     transfer: _native.Transfer, binding: Binding, handoff: Handoff, chunk_bytes: int, sends: bool
-) -> Iterator[None]:
+) -> Waiting[None]:
     if payload := binding.plan.payload:
         transfer.load(payload, binding.tensors)
-        yield
+        yield None
     else:
         assert binding.gpu
+        yield from until(handoff.is_reached, for_peer=False)
         yield from _through_pinned_memory(transfer, binding, binding.gpu, handoff, chunk_bytes, sends)
 
 

@@ -193,7 +193,7 @@ class Messenger:
 
         def refusing() -> Steps:
             load_bytes(compiled)
-            yield
+            yield None
             raise error
 
         compiled = begun.send(to, tag, False, describe_failure(error), 0, 0)
@@ -210,7 +210,7 @@ class Messenger:
     ) -> Steps:
         if failure := _native.failure_in(compiled.description):
             load_bytes(compiled)
-            yield
+            yield None
             raise peer_error([source], failure.decode())
         try:
             check_read(tensors)

@@ -1,15 +1,17 @@
 """Messages under way: a thread waits for its own, takes the steps that need Python, and ends the hopeless ones."""
 
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import distcomm._native as _native
 from distcomm.errors import CollectiveTimeout, DistcommError, located, raised_by_handler
 from distcomm.gpu.streams import Handoff
+from distcomm.p2p.polling import Poll, Waiting
 from distcomm.runtime.member import Member
 from distcomm.runtime.work import Work, Worker
 from distcomm.tensors.trees import Tree
@@ -17,8 +19,8 @@ from distcomm.trace import Timeline
 
 WATCH_EVERY = 0.01  # seconds
 
-# Resumed whenever the compiled transfer is not busy. Ends with the result.
-Steps = Generator[None, None, Tree]
+# Resumed whenever the compiled transfer is not busy, or the pause of a Poll is over. Ends with the result.
+Steps = Waiting[Tree]
 
 
 class MessageCall:
@@ -33,6 +35,7 @@ class MessageCall:
         self.work = Work(self.handoffs, new_results)
         self._gpu_transports: dict[_native.Transfer, str] = {}  # of those that have gone between the GPUs
         self.transfers: dict[_native.Transfer, Transfer] = {}  # that have not ended
+        self.polls: dict[_native.Transfer, Poll | None] = {}  # what each has yielded last
         self._peers: list[int] = []
         self._errors: dict[int, BaseException] = {}
         self._transports: set[str] = set()
@@ -85,9 +88,13 @@ class Transfer(NamedTuple):
     def line(self) -> tuple[bool, int, int]:
         return self.sends, self.peer, self.tag
 
+    @property
+    def poll(self) -> Poll | None:
+        return self.call.polls.get(self.compiled)
+
     def step(self) -> None:
         self.compiled.raise_failure()
-        next(self.steps)
+        self.call.polls[self.compiled] = next(self.steps)
 
 
 _Transfers = dict[_native.Transfer, Transfer]
@@ -154,9 +161,9 @@ class Driver:
             watch = None
             if time.monotonic() > watch_at:  # notes first, so that whatever a leaver sent before its note is seen below
                 self._presence.read_notes()
-                watch = partial(self._watch, set(self._presence.left), set(self._presence.silent))
+                watch = partial(self._watch, set(self._presence.left), set(self._presence.send_no_more))
                 watch_at = time.monotonic() + WATCH_EVERY
-            for compiled in self._post.wait(list(transfers), 0 if watch else WATCH_EVERY, background):
+            for compiled in self._wait(list(transfers.values()), 0 if watch else WATCH_EVERY, background):
                 if compiled.busy:  # it has stalled, or is stranded
                     watch_at = 0
                 else:
@@ -167,6 +174,16 @@ class Driver:
                     self._attend(transfers, compiled, watch)
                 if any(compiled not in transfers for compiled in watched):
                     watch_at = 0  # Those queued behind one that was hopeless probably are too.
+
+    def _wait(self, transfers: list[Transfer], seconds: float, background: bool) -> list[_native.Transfer]:
+        """Gives those that need attention."""
+        pauses = {transfer.compiled: poll.pause for transfer in transfers if (poll := transfer.poll)}
+        others = [transfer.compiled for transfer in transfers if transfer.compiled not in pauses]
+        seconds = min([seconds, *pauses.values()])
+        if others or not pauses:
+            return [*self._post.wait(others, seconds, background), *pauses]
+        time.sleep(seconds) if seconds else os.sched_yield()
+        return list(pauses)
 
     def _attend(self, transfers: _Transfers, compiled: _native.Transfer, act: Callable[[Transfer], None]) -> None:
         """Ends the transfer if `act` raises."""
@@ -189,7 +206,10 @@ class Driver:
 
     def _watch(self, left: set[int], silent: set[int], transfer: Transfer) -> None:
         member, peer, compiled = self._member, transfer.peer, transfer.compiled
-        gone, waited = peer in (left if transfer.sends else silent), self._post.waited(compiled)
+        if transfer.poll and not transfer.poll.for_peer:
+            return
+        # A rank that has left still settles the offers that it has begun on.
+        gone, waited = peer in (left if transfer.sends and not transfer.poll else silent), self._post.waited(compiled)
         if self._post.stranded(compiled):
             stopped = DistcommError("an earlier message with that rank and tag stopped half-way")
             raise self._presence.departure(peer) if peer in left else stopped

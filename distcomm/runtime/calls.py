@@ -71,7 +71,8 @@ class Calls:
         if type(found) is not _Tensors:
             return finished_work(found)
         call = self.recipes.call(stages, found, out, workspace, later=True)
-        return self.member.later(partial(self.perform, call), call.handoff, new_results=out is None)
+        handoff = None if stages[0][0] == "barrier" else call.handoff  # No rank has tensors in that.
+        return self.member.later(partial(self.perform, call), handoff, new_results=out is None)
 
     def attempt_failed(self, stages: Stages, error: BaseException, *in_use: object) -> BaseException:
         """Gives the error to raise. One that came before or after the exchange leaves the group in step."""

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle
 from typing import Any
 
 import distcomm._native as _native
 from distcomm.errors import DistcommError, PeerError
-from distcomm.gpu import driver
 from distcomm.gpu.executor import collective_course
 from distcomm.gpu.graphs import capture_of
 from distcomm.gpu.links.enqueued import EnqueuedLink
@@ -29,6 +28,7 @@ from distcomm.runtime.gpu_watchdog import Watch
 from distcomm.runtime.member import Member
 from distcomm.runtime.sharing import Refused, share, together
 from distcomm.runtime.site import Site
+from distcomm.tensors import driver
 from distcomm.tensors.libraries import load_cupy
 from distcomm.tensors.view import HOST
 
@@ -71,10 +71,10 @@ class GpuSite:
         self.trusts_streams = False  # as in gpu/streams.py
         self._links: dict[str, Link] = {}  # Messages may have opened one before the first collective.
         self._watches: dict[str, Watch] = {}
-        self._side_stream = next(_side_streams)
+        self.side_stream = next(_side_streams)
 
     def handoff(self, *readings: _native.Tensors) -> Handoff:
-        return Handoff(*readings, side=self._side_stream, trusts_streams=self.trusts_streams)
+        return Handoff(*readings, side=self.side_stream, trusts_streams=self.trusts_streams)
 
     def check_device(self, device: int) -> None:
         if HOST not in (device, self.device) and device != self.device:
@@ -183,14 +183,15 @@ class GpuSite:
         if name in self._watches:
             self._watches.pop(name).close()
         if name in self._links:
-            with on_device(self.device):
+            with suppress(RuntimeError), on_device(self.device):  # After an error on the GPU, every call fails.
                 self._links[name].disconnect()
 
     def release(self) -> None:
         self.link = None
         while self._links:
-            with on_device(self.device):
-                self._links.popitem()[1].release()
+            _, link = self._links.popitem()
+            with suppress(RuntimeError), on_device(self.device):
+                link.release()
 
 
 @contextmanager

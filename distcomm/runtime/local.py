@@ -10,6 +10,7 @@ from distcomm.plan.recipes import Stages, call_name
 from distcomm.runtime.binding import Binding, Workspace
 from distcomm.runtime.call import Call, RecipeBook
 from distcomm.runtime.kernel_gradients import differentiate_kernel
+from distcomm.runtime.work import Work
 from distcomm.tensors.trees import Tree
 
 recipes = RecipeBook(rank=0, size=1, handoff=partial(Handoff, side=FOR_KERNELS))
@@ -27,6 +28,12 @@ def run_local(stages: Stages, x: Tree, out: Tree, workspace: Workspace | None = 
     for stage in stages:
         x = differentiate_kernel(stage, x, run_local)
     return x
+
+
+def start_local(stages: Stages, x: Tree, out: Tree) -> Work:
+    """An async call that needs no thread: the host's part is done at once, and the GPU's is on a side stream."""
+    call = recipes.read(stages, x, out, later=True)
+    return Work([call.handoff] if call.handoff else [], out is None)._run_at_once(partial(perform, call))
 
 
 def perform(call: Call) -> Tree:

@@ -29,7 +29,7 @@ class Member:
         self.closing = False  # no new calls
         self.has_left = False  # the other ranks have been told
         self._ended: DistcommError | None = None
-        self._silent = False
+        self._silent = self._sends_no_more = False
         self._state = threading.RLock()
         self._queued = 0
         self._worker = Worker()
@@ -102,7 +102,9 @@ class Member:
 
         A graph captures only what has been queued by its end, and PyTorch's NCCL needs the order of the program.
         """
-        return handoff.has_gpu_tensors and (self.size == 1 or handoff.captured or beside_torchs_nccl())
+        if handoff.has_gpu_tensors:
+            return self.size == 1 or handoff.captured or beside_torchs_nccl()
+        return not handoff.has_inputs and beside_torchs_nccl()  # The other ranks' tensors may be on GPUs.
 
     def _dequeue(self) -> None:
         self._queued -= 1
@@ -161,6 +163,9 @@ class Member:
             if self.has_left and not self._silent and self._is_quiet():
                 self._silent = True
                 self.presence.fall_silent()
+            elif self.has_left and self.before_last_note and self.site.host.post.idle and not self._sends_no_more:
+                self._sends_no_more = True  # The last note must wait for the GPU, but receivers need not.
+                self.presence.end_messages()
 
     def _is_quiet(self) -> bool:
         return self.site.host.post.idle and not (self.before_last_note or self.wire.holder)
@@ -179,6 +184,7 @@ class Member:
             return False
         while self.before_last_note:
             if not self.before_last_note[-1]():
+                self.messages_ended()
                 return False
             self.before_last_note.pop()
         self.messages_ended()  # If another thread is sending the last note, this waits for it.

@@ -32,7 +32,8 @@ class Presence:
         # How many calls; the wire counts them once there is one. Start-up is call 0, which any leaver has finished.
         self.finished: Callable[[], int] = lambda: -1
         self.left: dict[int, dict[str, Any]] = {}  # ranks that make no more calls and take no more messages
-        self.silent: set[int] = set()  # those of them that will send nothing more either
+        self.send_no_more: set[int] = set()  # those of them whose own messages have ended
+        self.silent: set[int] = set()  # those that will not even send a note
         self._others = [rank for rank in range(self.channel.size) if rank != self.channel.rank]
         self._lock = threading.RLock()
         self._pending: list[Any] = []  # requests
@@ -89,6 +90,8 @@ class Presence:
             self._answered[rank] = note["call"]
         if "finished" in note:
             self.left[rank] = note
+        if note.get("last") or note.get("no_more_messages"):
+            self.send_no_more.add(rank)
         if note.get("last"):
             self.silent.add(rank)
 
@@ -141,6 +144,9 @@ class Presence:
         self._tell(
             self._others, finished=self.finished(), reason=reason[:500], missing=missing, knock_on=knock_on, last=last
         )
+
+    def end_messages(self) -> None:
+        self._tell(self._others, no_more_messages=True)
 
     def fall_silent(self) -> None:
         self._tell(self._others, last=True)

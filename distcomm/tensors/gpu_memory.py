@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-_NOT_READY = 600  # the runtime's status
+from distcomm.tensors import driver
 
 
 class _Dropped(NamedTuple):
@@ -74,19 +74,12 @@ def _cuda() -> Any:
     return sys.modules["cupy"].cuda
 
 
-def _is_ready(status: int) -> bool:
-    """Raises if the GPU has met an error, since nothing would then ever be. CuPy's `done` hides that."""
-    if status not in (0, _NOT_READY):
-        raise _cuda().runtime.CUDARuntimeError(status)
-    return not status
-
-
 def is_idle(stream: int) -> bool:
-    return _is_ready(_cuda().runtime.streamQuery(stream))
+    return driver.is_ready("cuStreamQuery", stream)
 
 
 def has_happened(event: Any) -> bool:
-    return _is_ready(_cuda().runtime.eventQuery(event.ptr))
+    return driver.is_ready("cuEventQuery", event.ptr)
 
 
 def event_on(stream: Any) -> Any:
@@ -135,7 +128,7 @@ def release_finished() -> None:
     if not (_dropped or _holds):
         return
     # After an error on the GPU, or in a forked child, every query fails. The program's next call will say so.
-    with suppress(_cuda().runtime.CUDARuntimeError, IndexError):
+    with suppress(RuntimeError, IndexError):
         device = _cuda().runtime.getDevice()
         holds = _holds.get(device)
         if not (_dropped or (holds and holds.by_key)) or _is_capturing():  # A query would spoil the graph.

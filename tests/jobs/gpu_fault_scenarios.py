@@ -51,6 +51,16 @@ world._member.presence.timeout = 3  # Starting up may take longer.
 if fault == "closed":
     world.close()
     time.sleep(0.5)
+elif world.rank == 1 and fault == "crashed":
+    cupy.RawKernel('extern "C" __global__ void crash() { __trap(); }', "crash")((1,), (1,), ())
+    try:
+        stream.synchronize()
+    except RuntimeError:
+        time.sleep(0.5)
+        sys.exit(7)
+elif fault == "crashed":
+    print("rank 0 has queued the call", flush=True)
+    sys.exit()
 elif world.rank == 1 and fault == "stopped before" and way == "replay":
     stop()
 elif world.rank == 1 and fault == "stopped before":

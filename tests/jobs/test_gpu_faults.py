@@ -56,6 +56,11 @@ def test_a_peer_that_is_killed(tmp_path, transport):
     assert re.search(r"rank 1\b(?! has queued)", output, re.IGNORECASE), output
 
 
+def test_a_rank_that_exits_after_an_error_on_its_gpu(tmp_path):
+    output = output_of_failed_job(tmp_path, "ipc", "crashed", "plain")
+    assert "rank 1 exited with code 7" in output and "Traceback" not in output, output
+
+
 def test_a_replay_after_the_group_was_closed(tmp_path):
     assert "all_reduce #1 was run after its group had been closed" in output_of_failed_job(
         tmp_path, "ipc", "closed", "replay"

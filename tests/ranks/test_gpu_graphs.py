@@ -76,12 +76,14 @@ def test_a_graph_keeps_its_group_until_it_is_dropped(world, queued):
     world.split(0).close()  # This closes the groups that have been dropped.
     replay()
     assert x.tolist() == [world.size] * 5
+    world.all_reduce(x, "max", out=x)
+    world.all_reduce(x, "max", out=x)
     del replay
 
     def is_freed():
-        dc.Pipeline().tile(1).bind(x)(async_op=True).wait()
+        world.all_reduce(x, "max", out=x) if world.size > 1 else world.all_reduce(x)
         gc.collect()
-        return calls() is None
+        return world.all_reduce(calls() is None, "min")
 
     wait_until(is_freed)
 

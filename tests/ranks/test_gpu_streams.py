@@ -5,6 +5,7 @@ The tests that stall a stream make their calls once before, since loading a kern
 
 import os
 import random
+import time
 from collections import deque
 
 import numpy as np
@@ -51,6 +52,65 @@ def test_done_says_whether_the_gpu_has_finished(world, gpu_kind, queued):
             assert not work.done()
         wait_until(work.done)
         assert_same(result, np.ones(9 * world.size, "float32"))
+
+
+def test_an_async_shard_orders_the_stream_that_waits(world, gpu_kind):
+    whole = values((12 * world.size,))
+    x, source = gpu_kind.poisoned(whole), gpu_kind.make(whole)
+    with user_stream(gpu_kind) as first, user_stream(gpu_kind):
+        for milliseconds in (0, 50):
+            with made_current(gpu_kind, first):
+                keep_busy(first, milliseconds)
+                x[...] = source * milliseconds
+                work = world.shard(x, async_op=True)
+            assert_same(work.wait(), whole.reshape(-1, 12)[world.rank] * milliseconds)
+
+
+def test_a_message_through_the_host_does_not_wait_for_a_later_one(world, gpu_kind, last):
+    """The later one's stream may be waiting for the receiver of the first."""
+    x = [gpu_kind.make(values((3_000_000,))), 1]
+    world.sendrecv(x, world.rank, world.rank)
+    with user_stream(gpu_kind) as stream:
+        if world.rank == 0:
+            first = world.send(x, last, async_op=True)
+            time.sleep(0.1)
+            with stalled(stream):
+                later = world.send(x, last, tag=1, async_op=True)
+                world.barrier()
+                first.wait()
+            later.wait()
+        else:
+            world.barrier()
+        if world.rank == last:
+            assert_same([world.recv(0, tag)[0] for tag in (0, 1)], [values((3_000_000,))] * 2)
+
+
+def test_a_receiver_hears_of_a_sender_that_closes_while_its_gpu_is_busy(world, gpu_kind, queued, last):
+    x = gpu_kind.make(values((9,)))
+    with user_stream(gpu_kind) as stream, dc.init(timeout=15) as group:
+        group.all_reduce(x)
+        with stalled(stream):
+            group.all_reduce(x)
+            if world.rank == last:
+                with pytest.raises(dc.PeerError, match="closed the group"):
+                    group.recv(0)
+            group.close()
+            world.barrier()
+
+
+def test_a_transport_that_one_rank_cannot_connect_is_passed_over(world, gpu_kind, queued, last, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("no peer access")
+
+    if os.environ.get("DISTCOMM_GPU_TRANSPORT") == "nccl":
+        pytest.skip("NCCL's own start waits for all ranks")
+    if world.rank == last:
+        monkeypatch.setattr("distcomm.gpu.links.ipc.IpcLink.connect", refuse)
+    x, before = gpu_kind.make(values((99,), seed=world.rank)), (world.rank - 1) % world.size
+    for _ in range(2):
+        assert_same(world.sendrecv(x, (world.rank + 1) % world.size, before), values((99,), seed=before))
+    with dc.init(gpu_transport="auto") as group:
+        assert_same(group.broadcast(x), values((99,), seed=0))
 
 
 def test_an_async_call_waits_for_no_rank(world, gpu_kind, last):

@@ -40,10 +40,10 @@ def test_workload_sizes(name, tensors, count):
 
 def test_buckets_are_those_of_ddp_on_the_benchmarks_model():
     torch = pytest.importorskip("torch", reason="PyTorch is not installed")
-    from distcomm.bench.ddp import DistilGpt2
+    from distcomm.bench.gpt2 import Gpt2
 
     with torch.device("meta"):
-        parameters = list(DistilGpt2().parameters())
+        parameters = list(Gpt2(layers=6).parameters())
         shapes = gpt2(layers=6)
         last_first = [torch.empty(shape) for shape in reversed(shapes)]
     assert sorted(x.numel() for x in parameters) == sorted(map(math.prod, shapes))

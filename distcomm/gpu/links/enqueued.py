@@ -7,7 +7,7 @@ from typing import Any
 from distcomm.gpu import signals
 from distcomm.gpu.graphs import Capture
 from distcomm.gpu.links.link import Context, Link, Script
-from distcomm.gpu.progress import FIRST_FREE_WORD, MESSAGE_STAMPS, PROBED, Progress
+from distcomm.gpu.progress import FIRST_FREE_WORD, MESSAGE_STAMPS, PROBE_ARRIVED, PROBE_MAY_GO, Progress
 from distcomm.gpu.queue_lock import QueueLock
 from distcomm.gpu.signals import Batch, Operation, Page
 from distcomm.gpu.streams import record, wait_for
@@ -35,8 +35,8 @@ class EnqueuedLink(Link):
         super().allocate()
         if self.channel.size > 1:
             self._page_offer = shm.create(signals.page_bytes(self.page_words))
-            page = Page(self._page_offer, self.page_words, self.context.device)
-            signals.probe(page, PROBED, self.context.device, self.context.timeout())
+            page = Page(self._page_offer, self.page_words)
+            signals.probe(page, PROBE_ARRIVED, PROBE_MAY_GO, self.context.device, self.context.timeout())
             self.progress = Progress(page)
 
     def is_connected(self, ranks: tuple[int, ...]) -> bool:
@@ -105,7 +105,7 @@ class EnqueuedLink(Link):
             wait_for(self._last_call, stream, _EXTERNAL)
             if self.progress:
                 self.progress.gate(stream, stamp)
-        capture.keep(*self.needed_by_graphs())
+        capture.keep_link_parts(*self.needed_by_graphs())
         script.play(addresses, stream, stamp)
         record(stream, self._last_call, _EXTERNAL)
         capture.last_call = record(stream)

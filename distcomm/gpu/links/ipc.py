@@ -19,6 +19,7 @@ from distcomm.gpu.signals import STAMP, Operation, Page
 from distcomm.gpu.tables import Addresses
 from distcomm.host import shm
 from distcomm.schedules.steps import Topology
+from distcomm.tensors import driver
 from distcomm.tensors.libraries import load_cupy
 
 
@@ -42,7 +43,7 @@ class IpcLink(EnqueuedLink):
         for rank, offer in zip(ranks, offers, strict=True):
             if not self.is_connected((rank,)):
                 handle, page = offer
-                self._pages[rank] = Page(shm.Offer(*page), self.page_words, self.context.device)
+                self._pages[rank] = Page(shm.Offer(*page), self.page_words)
                 self._staging[rank] = load_cupy().cuda.runtime.ipcOpenMemHandle(bytes.fromhex(handle))
 
     def is_connected(self, ranks: tuple[int, ...]) -> bool:
@@ -55,7 +56,7 @@ class IpcLink(EnqueuedLink):
         super().disconnect()
         self._pages.clear()
         while self._staging:
-            load_cupy().cuda.runtime.ipcCloseMemHandle(self._staging.popitem()[1])
+            driver.call("cuIpcCloseMemHandle", self._staging.popitem()[1])
 
     def outbox(self, tick: int, rank: int | None = None) -> int:
         return (self.bank(0) if rank in (None, self.channel.rank) else self._staging[rank]) + tick % 2 * self.bank_bytes

@@ -47,7 +47,8 @@ class NcclLink(EnqueuedLink):
         self._communicators: dict[tuple[int, ...], _Communicator] = {}
 
     def offer(self, ranks: tuple[int, ...]) -> Any:
-        return _nccl().get_unique_id().hex() if self.channel.rank == ranks[0] else None
+        is_needed = self.channel.rank == ranks[0] and ranks not in self._communicators
+        return _nccl().get_unique_id().hex() if is_needed else None
 
     def connect(self, ranks: tuple[int, ...], offers: Sequence[Any]) -> None:
         if ranks not in self._communicators:

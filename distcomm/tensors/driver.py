@@ -1,20 +1,27 @@
-"""The functions of CUDA's driver that CuPy lacks, or wraps too slowly for every call."""
+"""The functions of CUDA's driver that CuPy lacks, wraps too slowly, or calls with the GIL held.
+
+A call can block behind a GPU that is stuck, and the watchdog then needs the GIL.
+"""
 
 import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
-from distcomm.tensors.libraries import load_cupy
-
 _LIBRARY = "libcuda.so.1"
-_NO_CONTEXT = 201  # a status
+_NO_CONTEXT, _NOT_READY = 201, 600  # statuses
 _RELAXED = 2  # a capture mode
 _ARGUMENTS: dict[str, list[Any]] = {
+    "cuCtxGetCurrent": [c_void_p],
+    "cuCtxPopCurrent_v2": [c_void_p],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuEventQuery": [c_void_p],
     "cuEventRecordWithFlags": [c_void_p, c_void_p, c_uint],
     "cuGraphRetainUserObject": [c_void_p, c_void_p, c_uint, c_uint],
+    "cuIpcCloseMemHandle": [c_void_p],
     "cuMemHostGetDevicePointer_v2": [c_void_p, c_void_p, c_uint],
     "cuMemHostRegister_v2": [c_void_p, c_size_t, c_uint],
     "cuMemHostUnregister": [c_void_p],
@@ -22,6 +29,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "cuStreamBatchMemOp_v2": [c_void_p, c_uint, c_void_p, c_uint],
     "cuStreamGetCaptureInfo_v2": [c_void_p] * 6,
     "cuStreamIsCapturing": [c_void_p, c_void_p],
+    "cuStreamQuery": [c_void_p],
     "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
     "cuThreadExchangeStreamCaptureMode": [c_void_p],
     "cuUserObjectCreate": [c_void_p, c_void_p, c_void_p, c_uint, c_uint],
@@ -46,14 +54,34 @@ def call(name: str, *arguments: Any) -> None:
         recover(status, function, *arguments)
 
 
+def is_ready(query: str, handle: int) -> bool:
+    """Raises if the GPU has met an error, since nothing would then ever be. CuPy's `done` hides that."""
+    function = _function(query)
+    status = function(handle)
+    if status == _NO_CONTEXT:
+        _choose_context()
+        status = function(handle)
+    _check(0 if status == _NOT_READY else status)
+    return not status
+
+
 def recover(status: int, function: Any, *arguments: Any) -> None:
     """Raises the error that a function has met, unless it was only the thread's first use of the GPU."""
-    cuda = load_cupy().cuda
-    if status == _NO_CONTEXT:  # A new thread has a current device, but no context until it chooses one.
-        cuda.runtime.setDevice(cuda.runtime.getDevice())
+    if status == _NO_CONTEXT:
+        _choose_context()
         status = function(*arguments)
+    _check(status)
+
+
+def _choose_context() -> None:
+    """A new thread has a current device, but no context until it chooses one."""
+    runtime = sys.modules["cupy"].cuda.runtime
+    runtime.setDevice(runtime.getDevice())
+
+
+def _check(status: int) -> None:
     if status:
-        raise cuda.driver.CUDADriverError(status)
+        raise sys.modules["cupy"].cuda.driver.CUDADriverError(status)
 
 
 def relax(mode: int = _RELAXED) -> int:
