@@ -6,8 +6,10 @@ from functools import partial
 import distcomm._native as _native
 from distcomm.gpu.executor import Course, write_script
 from distcomm.gpu.graphs import Capture, is_capturing, release_ended
+from distcomm.gpu.handoff import needs_holding
 from distcomm.gpu.links.link import Link, Script
-from distcomm.gpu.streams import Placement, cupy_stream, needs_holding
+from distcomm.gpu.placement import Placement
+from distcomm.gpu.streams import cupy_stream
 from distcomm.gpu.tables import Addresses, Table, table_of
 from distcomm.tensors import gpu_memory
 

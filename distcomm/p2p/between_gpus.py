@@ -11,10 +11,11 @@ from typing import Any
 
 from distcomm.errors import DistcommError, raised_by_handler
 from distcomm.gpu.executor import message_course, write_script
+from distcomm.gpu.handoff import Handoff
 from distcomm.gpu.links.enqueued import EnqueuedLink
 from distcomm.gpu.progress import MESSAGE_STAMPS
 from distcomm.gpu.queue_lock import QueueLock, beside_torchs_nccl
-from distcomm.gpu.streams import Handoff, current_stream, on_device
+from distcomm.gpu.streams import current_stream, on_device
 from distcomm.p2p.polling import Waiting, until
 from distcomm.runtime import members
 from distcomm.runtime.binding import Binding

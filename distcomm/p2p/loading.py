@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import distcomm._native as _native
+from distcomm.gpu.handoff import Handoff
 from distcomm.gpu.program import GpuProgram
-from distcomm.gpu.streams import Handoff, current_stream, on_device
+from distcomm.gpu.streams import current_stream, on_device
 from distcomm.gpu.tables import table_of
 from distcomm.p2p.polling import Waiting, until
 from distcomm.runtime.binding import Binding

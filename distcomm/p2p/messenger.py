@@ -9,7 +9,8 @@ from typing import Any
 
 import distcomm._native as _native
 from distcomm.errors import DistcommError, located, raised_by_handler
-from distcomm.gpu.streams import FOR_MESSAGES, Handoff
+from distcomm.gpu.handoff import Handoff
+from distcomm.gpu.streams import FOR_MESSAGES
 from distcomm.host.mpi import FIRST_USER_TAG
 from distcomm.p2p.between_gpus import BetweenGpus
 from distcomm.p2p.loading import buffering, load_bytes, loading

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import distcomm._native as _native
 from distcomm.errors import CollectiveTimeout, DistcommError, located, raised_by_handler
-from distcomm.gpu.streams import Handoff
+from distcomm.gpu.handoff import Handoff
 from distcomm.p2p.polling import Poll, Waiting
 from distcomm.runtime.member import Member
 from distcomm.runtime.work import Work, Worker

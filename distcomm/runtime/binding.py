@@ -9,8 +9,10 @@ import numpy as np
 import distcomm._native as _native
 from distcomm.dtypes import DTYPES
 from distcomm.gpu import graphs
+from distcomm.gpu.handoff import Handoff
+from distcomm.gpu.placement import Placement
 from distcomm.gpu.program import GpuProgram
-from distcomm.gpu.streams import Handoff, Placement, current_stream
+from distcomm.gpu.streams import current_stream
 from distcomm.gpu.tables import Addresses
 from distcomm.tensors import ties
 from distcomm.tensors.gpu_memory import release_finished

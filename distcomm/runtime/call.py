@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import distcomm._native as _native
 from distcomm.errors import RequiresGrad
-from distcomm.gpu.streams import Handoff
+from distcomm.gpu.handoff import Handoff
 from distcomm.plan.arguments import frozen
 from distcomm.plan.collectives import Traffic
 from distcomm.plan.recipes import Stages, write_recipe

@@ -11,6 +11,7 @@ import distcomm._native as _native
 from distcomm.errors import DistcommError, PeerError
 from distcomm.gpu.executor import collective_course
 from distcomm.gpu.graphs import capture_of
+from distcomm.gpu.handoff import Handoff
 from distcomm.gpu.links.enqueued import EnqueuedLink
 from distcomm.gpu.links.ipc import IpcLink
 from distcomm.gpu.links.link import Context, Link
@@ -19,7 +20,7 @@ from distcomm.gpu.links.nccl import NcclLink, nccl_available
 from distcomm.gpu.links.staged import StagedLink
 from distcomm.gpu.program import GpuProgram
 from distcomm.gpu.queue_lock import QueueLock
-from distcomm.gpu.streams import GROUP_STREAMS, Handoff, current_stream, on_device
+from distcomm.gpu.streams import GROUP_STREAMS, current_stream, on_device
 from distcomm.host.mpi import is_cuda_aware, poll
 from distcomm.plan.collectives import Traffic
 from distcomm.runtime import members
@@ -68,7 +69,7 @@ class GpuSite:
         self.device = HOST
         self.name = ""  # of the collectives' transport, once there is one
         self.link: Link | None = None
-        self.trusts_streams = False  # as in gpu/streams.py
+        self.trusts_streams = False  # as in gpu/handoff.py
         self._links: dict[str, Link] = {}  # Messages may have opened one before the first collective.
         self._watches: dict[str, Watch] = {}
         self.side_stream = next(_side_streams)

@@ -5,7 +5,8 @@ from typing import Any
 
 import distcomm._native as _native
 from distcomm.errors import located
-from distcomm.gpu.streams import FOR_KERNELS, Handoff
+from distcomm.gpu.handoff import Handoff
+from distcomm.gpu.streams import FOR_KERNELS
 from distcomm.plan.recipes import Stages, call_name
 from distcomm.runtime.binding import Binding, Workspace
 from distcomm.runtime.call import Call, RecipeBook

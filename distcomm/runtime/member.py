@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import distcomm._native as _native
 from distcomm.errors import CollectiveTimeout, DistcommError, PeerError
+from distcomm.gpu.handoff import Handoff
 from distcomm.gpu.queue_lock import beside_torchs_nccl
-from distcomm.gpu.streams import Handoff
 from distcomm.runtime import members
 from distcomm.runtime.site import Site
 from distcomm.runtime.work import Work, Worker, check_not_forked, new_job, without_thread

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distcomm.errors import DistcommError, raised_by_handler, warn
-from distcomm.gpu.streams import OWN_THREAD, Handoff
+from distcomm.gpu.handoff import Handoff
+from distcomm.gpu.streams import OWN_THREAD
 from distcomm.public import public
 from distcomm.tensors.gpu_memory import used_on_current_stream
 from distcomm.tensors.libraries import callers_grad_mode

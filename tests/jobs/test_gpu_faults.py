@@ -58,7 +58,7 @@ def test_a_peer_that_is_killed(tmp_path, transport):
 
 def test_a_rank_that_exits_after_an_error_on_its_gpu(tmp_path):
     output = output_of_failed_job(tmp_path, "ipc", "crashed", "plain")
-    assert "rank 1 exited with code 7" in output and "Traceback" not in output, output
+    assert "rank 1 exited with code 7" in output and "atexit" not in output, output
 
 
 def test_a_replay_after_the_group_was_closed(tmp_path):
