@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import threading
 
 import numpy as np
@@ -59,6 +60,7 @@ def stalled(stream):
 
 def captured(kind, job):
     """Captures the job in a graph of `kind`'s library. Gives the function that replays it on the current stream."""
+    gc.collect()  # Freeing an earlier test's graph in the middle would spoil the capture.
     if kind.name != "cupy":
         import torch
 
