@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 import distcomm._native as _native
 from distcomm.dtypes import DTYPES, element_size
-from distcomm.gpu import tables
-from distcomm.gpu.links.link import WORK_BYTES, Link, Message, Move, Party, Reduction, Script
-from distcomm.gpu.tables import Table
+from distcomm.gpu.links.link import WORK_BYTES, Link, Message, Move, Party, Reduction, Script, Step
+from distcomm.gpu.tables import ABSOLUTE, Table, copy_table, fold_table
 from distcomm.plan.collectives import Traffic
 from distcomm.schedules.choice import SMALL_LANE
 from distcomm.schedules.routes import FROM_INBOX, FROM_INPUT, Receive, Route, RoutedStep, routed
 from distcomm.schedules.steps import INPUT, PARTIAL, RESULT
 
 _INBOX = 1  # a bank
-_PACKED, _FOLDED = 0, 1  # the work areas
+_PACKS, _UNPACKS = True, False
 _ALIGNMENT = 256
 _SUMMABLE = {DTYPES[name].element: name for name in ("float32", "float64")}
 _OWN_INPUT = [(FROM_INPUT, 0)]
@@ -82,123 +81,113 @@ def write_script(
     scheduler = _Scheduler(plan, course, link, first_bank)
     ticks = [scheduler.plan_tick(tick) for tick in range(scheduler.ticks)]
     moves = [scheduler.plan_move(tick, sends) for tick, (_, sends) in enumerate(ticks[:-1])]
-    launches = [before, *(launched for launched, _ in ticks), after]
-    return Script(course.name, course.party, launches, link.steps(moves, course.party, first_bank))
+    opening, *steps = link.steps(moves, course.party, first_bank)
+    queued: list[Table | Step] = [*before, opening]
+    for at, (launches, _) in enumerate(ticks):
+        queued += launches
+        queued.append(steps[at])
+    return Script(course.name, course.party, queued + after, len(moves))
 
 
-class _Chunk(NamedTuple):
-    """Some of the elements that a lane has in one round."""
-
+class _Round(NamedTuple):
     batch: _native.Batch
-    round: int
-    lane: int
-    elements: int
-    start: int = 0
+    number: int
+    elements: Sequence[int]  # by form
 
 
 class _Scheduler:
-    """Works out an exchange's launches and moves."""
+    """Works out an exchange's launches and moves. A chunk is the elements that a lane has in one round."""
 
     def __init__(self, plan: _native.Plan, course: Course, link: Link, first_bank: int) -> None:
         self._plan, self._course, self._link, self._first_bank = plan, course, link, first_bank
-        loads = plan.gpu_loads()
-        most = max(longest * element_size(elements[form]) for elements, longest in loads for form in course.forms)
+        most = 0
+        for elements, longest in plan.gpu_loads():
+            for form in course.forms:
+                most = max(most, longest * element_size(elements[form]))
         self._slot_bytes = min(link.bank_bytes // course.width // _ALIGNMENT, -(-most // _ALIGNMENT)) * _ALIGNMENT
         batches = plan.gpu_batches(course.lanes, course.recut, course.forms, self._slot_bytes)
-        self._rounds = [(batch, round) for batch in batches for round in range(batch.rounds)]
+        self._rounds = [_Round(batch, number, batch.elements) for batch in batches for number in range(batch.rounds)]
         self.ticks = len(self._rounds) + course.route.stages - 1
-
-    def _chunk(self, tick: int, stage: int, lane: int) -> _Chunk | None:
-        if not 0 <= tick - stage < len(self._rounds):
-            return None
-        batch, round = self._rounds[tick - stage]
-        count = batch.count(round, lane)
-        return _Chunk(batch, round, lane, count) if count else None
-
-    def _pass(self, chunk: _Chunk, address: int, packs: bool) -> _native.Pass:
-        """Packs a chunk to `address`, or unpacks it from there."""
-        batch, round, lane, elements, start = chunk
-        return self._plan.chunk_pass(batch, round, lane, start, elements, packs, tables.ABSOLUTE, address)
-
-    def _outbox(self, tick: int, slot: int, rank: int | None = None) -> int:
-        return self._link.outbox(self._first_bank + tick, rank) + slot * self._slot_bytes
-
-    def _inbox(self, slot: int) -> int:
-        return self._link.bank(_INBOX) + slot * self._slot_bytes
-
-    def _packed_before(self, step: RoutedStep, tick: int, folds: bool) -> int | None:
-        """Where the step's own input lies, if the last tick has sent it. That spares packing it again."""
-        if not folds and self._outbox(tick, 0) == self._outbox(tick - 1, 0):
-            return None  # The launch that would read it also packs the next chunk there.
-        for sent in self._course.route.steps:
-            if (sent.stage, sent.lane, sent.sources) == (step.stage - 1, step.lane, _OWN_INPUT):
-                return self._outbox(tick - 1, sent.slot) if sent.slot >= 0 and not sent.folds else None
-        return None
+        self._packed: dict[tuple[int, int], int] = {}  # where the last tick sent inputs from, by stage and lane
 
     def plan_tick(self, tick: int) -> tuple[list[Table], list[Message]]:
+        """The ticks are planned in order."""
         sends: list[Message] = []
         launches: list[Table | None] = []
         passes: list[_native.Pass] = []  # These and the next are independent, so one launch does them all.
         moves: list[tuple[int, int, int]] = []
+        link, chunk_pass, rounds, slot_bytes = self._link, self._plan.chunk_pass, self._rounds, self._slot_bytes
+        bank = self._first_bank + tick
+        outbox, packed_before, self._packed = link.outbox(bank), self._packed, {}
         for step in self._course.route.steps:
-            if not (chunk := self._chunk(tick, step.stage, step.lane)):
+            stage, lane = step.stage, step.lane
+            if not 0 <= tick - stage < len(rounds):
                 continue
-            elements = chunk.batch.elements
-            nbytes = chunk.elements * element_size(elements[step.writes])
-            slot = self._outbox(tick, step.slot) if step.slot >= 0 else None
+            batch, number, elements = round = rounds[tick - stage]
+            if not (count := batch.count(number, lane)):
+                continue
+            nbytes = count * element_size(elements[step.writes])
+            slot = outbox + step.slot * slot_bytes if step.slot >= 0 else None
             if slot:
-                sends += [Message(slot, nbytes, peer) for peer in step.remote]
+                for peer in step.remote:
+                    sends.append(Message(slot, nbytes, peer))
             folds = len(step.sources) > 1 or elements[step.reads] != elements[step.writes]
-            folds |= step.folds and step.writes == RESULT
-            sources = [self._source(step, tick, folds, *source) for source in step.sources]
+            folds |= step.writes == RESULT and step.folds
+            sources: list[int | None] = []  # None is this rank's input, which has yet to be packed.
+            for rank, place in step.sources:
+                if rank == FROM_INBOX:
+                    sources.append(link.banks[_INBOX] + place * slot_bytes)
+                elif rank != FROM_INPUT:
+                    sources.append(link.outbox(bank - 1, rank) + place * slot_bytes)
+                elif folds or outbox != link.outbox(bank - 1):
+                    sources.append(packed_before.get((stage - 1, lane)))  # That spares packing it again.
+                else:
+                    sources.append(None)  # The launch that would read it also packs the next chunk there.
+            if slot and step.sources == _OWN_INPUT and not step.folds:
+                self._packed[stage, lane] = slot
             if folds or not (sources[0] or slot):
-                launches += self._through_work_areas(step, chunk, sources, slot, folds)
+                launches += self._through_work_areas(step, round, count, sources, slot, folds)
                 continue
             if slot and sources[0]:
                 moves.append((sources[0], slot, nbytes))
             elif slot:
-                passes.append(self._pass(chunk, slot, packs=True))
+                passes.append(chunk_pass(batch, number, lane, 0, count, _PACKS, ABSOLUTE, slot))
             if step.keep:
                 assert sources[0], "no schedule both sends and keeps an input in one step"
-                passes.append(self._pass(chunk, sources[0], packs=False))
-        launches.append(tables.copy_table(passes, moves))
-        return [table for table in launches if table], sends
-
-    def _source(self, step: RoutedStep, tick: int, folds: bool, rank: int, number: int) -> int | None:
-        """Its address; or None if it is this rank's input, and has yet to be packed."""
-        if rank == FROM_INPUT:
-            return self._packed_before(step, tick, folds)
-        return self._inbox(number) if rank == FROM_INBOX else self._outbox(tick - 1, number, rank)
+                passes.append(chunk_pass(batch, number, lane, 0, count, _UNPACKS, ABSOLUTE, sources[0]))
+        launches.append(copy_table(passes, moves))
+        return list(filter(None, launches)), sends
 
     def _through_work_areas(
-        self, step: RoutedStep, chunk: _Chunk, sources: list[int | None], slot: int | None, folds: bool
+        self, step: RoutedStep, round: _Round, count: int, sources: list[int | None], slot: int | None, folds: bool
     ) -> Iterator[Table | None]:
         """Packs, folds and unpacks as much of the chunk at a time as a work area holds."""
-        course, packed, folded = self._course, self._link.work_area(_PACKED), self._link.work_area(_FOLDED)
-        reads, writes = (chunk.batch.elements[form] for form in (step.reads, step.writes))
+        course, chunk_pass, (packed, folded) = self._course, self._plan.chunk_pass, self._link.work_areas
+        batch, number, elements = round
+        reads, writes = elements[step.reads], elements[step.writes]
         room = WORK_BYTES // max(element_size(reads), element_size(writes))
-        for start in range(0, chunk.elements, room):
-            piece = _Chunk(chunk.batch, chunk.round, chunk.lane, min(room, chunk.elements - start), start)
+        for start in range(0, count, room):
+            length, result = min(room, count - start), packed
             if None in sources:
-                yield tables.copy_table([self._pass(piece, packed, packs=True)])
-            result = packed
+                yield copy_table([chunk_pass(batch, number, step.lane, start, length, _PACKS, ABSOLUTE, packed)])
             if folds:
                 terms = [source + start * element_size(reads) if source else packed for source in sources]
                 result = slot + start * element_size(writes) if slot else folded
                 divisor = course.divisor if step.writes == RESULT else 1
-                yield tables.fold_table(result, terms, piece.elements, course.op, reads, writes, divisor)
+                yield fold_table(result, terms, length, course.op, reads, writes, divisor)
             if step.keep:
-                yield tables.copy_table([self._pass(piece, result, packs=False)])
+                yield copy_table([chunk_pass(batch, number, step.lane, start, length, _UNPACKS, ABSOLUTE, result)])
 
     def plan_move(self, tick: int, sends: Sequence[Message]) -> Move:
         course = self._course
         if course.link_reduces:
-            partial = self._rounds[tick][0].elements[PARTIAL]
+            partial = self._rounds[tick].elements[PARTIAL]
             count = self._slot_bytes // element_size(partial)
             return Move((), (), Reduction(_SUMMABLE[partial], count, course.lanes > 1))
         receives = []
-        for number, receive in enumerate(course.route.receives):
-            if chunk := self._chunk(tick, receive.stage, receive.lane):
-                nbytes = chunk.elements * element_size(chunk.batch.elements[receive.form])
-                receives.append(Message(self._inbox(number), nbytes, receive.peer))
+        for place, receive in enumerate(course.route.receives):
+            if 0 <= tick - receive.stage < len(self._rounds):
+                batch, number, elements = self._rounds[tick - receive.stage]
+                if nbytes := batch.count(number, receive.lane) * element_size(elements[receive.form]):
+                    receives.append(Message(self._link.banks[_INBOX] + place * self._slot_bytes, nbytes, receive.peer))
         return Move(sends, receives)

@@ -2,12 +2,11 @@
 
 import ctypes
 import time
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import c_int, c_uint64, c_void_p
 from typing import Any
 
 from distcomm.tensors import driver
 
-LEGACY_STREAM = 1  # This handle and 0 both mean the default stream, which cannot be captured.
 _SEMAPHORE_BYTES = 64
 _LOOK_EVERY = 0.1  # seconds. A server may have hundreds of graphs.
 _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1  # flags
@@ -18,7 +17,7 @@ _libc = ctypes.CDLL(None)
 class Capture:
     """CUDA calls a function once a graph and all its launches are gone. That cannot be Python's, so it is sem_post."""
 
-    def __init__(self, graph: c_void_p) -> None:
+    def __init__(self, graph: int) -> None:
         self._kept: dict[int, object] = {}
         self.slow_to_free: dict[int, object] = {}
         self.last_call: Any = None  # An event follows the graph's latest collective.
@@ -26,9 +25,9 @@ class Capture:
         _libc.sem_init(self._gone, 0, 0)
         # At exit, Python would otherwise free the semaphore, perhaps before the graph.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._gone))
-        owner = c_void_p()
-        driver.call("cuUserObjectCreate", byref(owner), self._gone, _libc.sem_post, 1, _NO_DESTRUCTOR_SYNC)
-        driver.call("cuGraphRetainUserObject", graph, owner, 1, _MOVE_REFERENCE)
+        owner, sem_post = c_void_p(), ctypes.cast(_libc.sem_post, c_void_p).value
+        driver.call("cuUserObjectCreate", owner, self._gone, sem_post, 1, _NO_DESTRUCTOR_SYNC)
+        driver.call("cuGraphRetainUserObject", graph, owner.value, 1, _MOVE_REFERENCE)
 
     def keep(self, *objects: object) -> None:
         self._kept.update((id(each), each) for each in objects)
@@ -37,8 +36,8 @@ class Capture:
         """Freeing these may wait for the GPU, so it is never done during a capture."""
         self.slow_to_free.update((id(each), each) for each in objects)
 
-    def keeps(self, thing: object) -> bool:
-        return id(thing) in self.slow_to_free
+    def has_link_part(self, part: object) -> bool:
+        return id(part) in self.slow_to_free
 
     def has_ended(self) -> bool:
         """This is true only once."""
@@ -55,10 +54,10 @@ _look_after = 0.0
 
 
 def is_capturing(stream: int) -> bool:
-    if stream <= LEGACY_STREAM:
+    if stream <= driver.LEGACY_STREAM:  # That cannot be captured.
         return False
     status = c_int()
-    driver.call("cuStreamIsCapturing", stream, byref(status))
+    driver.call("cuStreamIsCapturing", stream, status)
     return bool(status.value)
 
 
@@ -66,12 +65,12 @@ def capture_of(stream: int) -> Capture | None:
     if not is_capturing(stream):
         return None
     status, number, graph = c_int(), c_uint64(), c_void_p()
-    driver.call("cuStreamGetCaptureInfo_v2", stream, byref(status), byref(number), byref(graph), None, None)
-    if not graph:
+    driver.call("cuStreamGetCaptureInfo_v2", stream, status, number, graph, 0, 0)
+    if not graph.value:
         raise ValueError("an earlier error has spoilt the capture of this CUDA graph")
     if number.value not in _captures:
         _forget_ended()
-        _captures[number.value] = Capture(graph)
+        _captures[number.value] = Capture(graph.value)
     return _captures[number.value]
 
 

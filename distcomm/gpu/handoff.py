@@ -6,23 +6,20 @@ from functools import cache
 from typing import Any
 
 import distcomm._native as _native
-from distcomm.gpu.graphs import LEGACY_STREAM, is_capturing
+from distcomm.gpu.graphs import is_capturing
 from distcomm.gpu.streams import (
     FOR_CAPTURES,
     FOR_MESSAGES,
     UNCHANGED,
-    cupy_stream,
     current_device,
     current_stream,
     current_streams,
     on_device,
-    record,
     side_stream,
     using,
-    wait_for,
 )
 from distcomm.tensors import driver, gpu_memory
-from distcomm.tensors.gpu_memory import has_happened
+from distcomm.tensors.driver import has_happened, record, wait_for
 from distcomm.tensors.libraries import load_torch
 from distcomm.tensors.view import HOST
 
@@ -36,7 +33,7 @@ class Handoff:
     """Carries an async call from the caller's streams to a side stream, and back to those of whoever waits for it."""
 
     def __init__(self, *readings: _native.Tensors, side: int, trusts_streams: bool = False) -> None:
-        """`trusts_streams` is as in `needs_holding`."""
+        """A caller that `trusts_streams` guards its tensors itself, as torch.distributed asks of its callers."""
         self.device = max(tensors.device for tensors in readings)
         self.has_gpu_tensors, self.captured = self.device != HOST, False
         self.side, self._trusts_streams = side, trusts_streams
@@ -77,7 +74,7 @@ class Handoff:
         if self.captured:
             self._captured_tensors.append(tensors)  # The graph's allocator must not reuse them before `join`.
         else:
-            self._held.append(gpu_memory.hold(tensors.addresses(), tensors, nbytes, cupy_stream(current_stream())))
+            self._held.append(gpu_memory.hold(tensors.addresses(), tensors, nbytes, current_stream()))
 
     def is_reached(self) -> bool:
         """Whether the caller's streams have done what they had queued before the call."""
@@ -100,16 +97,10 @@ class Handoff:
                 for stream in streams:
                     wait_for(self._finished, stream)
         self._captured_tensors.clear()
-        if streams == self._streams and not any(needs_holding(stream, self._trusts_streams) for stream in streams):
-            for held in self._held:
+        held_so_far, self._held = self._held, []
+        if streams == self._streams:  # It is now as if the call had been queued on those.
+            for held in held_so_far:
+                if not self._trusts_streams and (memory := gpu_memory.memory_to_hold(held.memory)):
+                    with on_device(self.device):
+                        gpu_memory.hold(held.memory.placement, memory, held.nbytes, streams[0])
                 gpu_memory.let_go(held)
-        self._held.clear()
-
-
-def needs_holding(stream: int, trusts_streams: bool) -> bool:
-    """Whether tensors that are used on this stream may have been allocated for another, which could reuse them early.
-
-    A program that has tensors of side streams must already guard them for the default stream's own kernels. One that
-    `trusts_streams` guards them for all, as torch.distributed asks of its callers.
-    """
-    return stream > LEGACY_STREAM and not trusts_streams

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import distcomm._native as _native
-from distcomm.gpu.graphs import LEGACY_STREAM, is_capturing
+from distcomm.gpu.graphs import is_capturing
 from distcomm.gpu.handoff import Handoff
-from distcomm.gpu.streams import UNCHANGED, current_streams, on_device, record, using, wait_for
+from distcomm.gpu.streams import UNCHANGED, current_streams, on_device, using
 from distcomm.tensors import driver
+from distcomm.tensors.driver import LEGACY_STREAM, record, wait_for
 from distcomm.tensors.libraries import load_cupy
 
 

@@ -6,10 +6,8 @@ from functools import partial
 import distcomm._native as _native
 from distcomm.gpu.executor import Course, write_script
 from distcomm.gpu.graphs import Capture, is_capturing, release_ended
-from distcomm.gpu.handoff import needs_holding
 from distcomm.gpu.links.link import Link, Script
 from distcomm.gpu.placement import Placement
-from distcomm.gpu.streams import cupy_stream
 from distcomm.gpu.tables import Addresses, Table, table_of
 from distcomm.tensors import gpu_memory
 
@@ -23,6 +21,7 @@ class GpuProgram:
 
     link: Link | None = None  # A collective gets these once the group has a link.
     _course: Course
+    is_identity = False  # If so, a call in place has nothing to do.
     _trusts_streams = False
     _residents: tuple[Addresses, ...] = ()
 
@@ -53,12 +52,13 @@ class GpuProgram:
         """Uploads all that a bound step or a graph needs, so that running it is only launches, on any stream."""
         if addresses.many:
             addresses.many.pin()
-        for tables in script.tables if script else (self._before, self._after):
-            for table in tables:
-                table.pin(addresses)
+        for each in script.queued if script else self._before + self._after:
+            if isinstance(each, Table):
+                each.pin(addresses)
 
     def add_exchange(self, course: Course, link: Link, trusts_streams: bool) -> None:
         self._course, self.link, self._trusts_streams = course, link, trusts_streams
+        self.is_identity = link.channel.size == 1 and not (self._before or self._after or self.uses_host)
 
     def prepare(self, plan: _native.Plan) -> None:
         """Writes the script for the link's next collective."""
@@ -72,12 +72,10 @@ class GpuProgram:
         for table in self._before + self._after:
             table.run(addresses, stream)
 
-    def run_exchange(self, addresses: Addresses, stream: int, in_place: bool, capture: Capture | None = None) -> bool:
+    def run_exchange(self, addresses: Addresses, stream: int, capture: Capture | None = None) -> bool:
         """False if the other ranks do not agree. Nothing has been queued then."""
         link = self.link
         assert link
-        if in_place and self._is_identity(link):
-            return True
         if not link.wire.agree(self._digest):
             return False
         script = self._scripts[link.first_bank]
@@ -86,13 +84,12 @@ class GpuProgram:
         link.run_collective(script, addresses, stream, capture)
         return True
 
-    def _is_identity(self, link: Link) -> bool:
-        return link.channel.size == 1 and not (self._before or self._after or self.uses_host)
-
-    def guard(self, packed: bytes, tensors: _native.Tensors, stream: int) -> None:
+    def guard(self, tensors: _native.Tensors, stream: int) -> None:
         """Lets the caller drop the tensors of a collective that has been queued on its own stream."""
-        if needs_holding(stream, self._trusts_streams):
-            gpu_memory.hold(packed, tensors.memory, self._nbytes, cupy_stream(stream))
+        if not self._trusts_streams and (memory := gpu_memory.memory_to_hold(tensors)):
+            gpu_memory.hold(tensors.placement, memory, self._nbytes, stream)  # This also releases earlier holds.
+        else:
+            gpu_memory.release_finished()
 
     def is_ready(self) -> bool:
         """Whether results that are allocated now would belong to the right GPU and stream."""
@@ -127,16 +124,15 @@ class GpuProgram:
     ) -> bool:
         link = self.link
         assert link
-        if in_place and self._is_identity(link):
+        if in_place and self.is_identity:
             return True
         stream = self.placement.stream()
         if stream is None or link.first_bank not in self._scripts:
             return False
-        if not (addresses := bound or self._located(packed, stream)) or not self.run_exchange(addresses, stream, False):
+        if not (addresses := bound or self._located(packed, stream)) or not self.run_exchange(addresses, stream):
             return False
-        gpu_memory.release_finished()
         release_ended()
-        self.guard(packed, tensors, stream)
+        self.guard(tensors, stream)
         return True
 
     def attach_to(self, plan: _native.Plan) -> None:

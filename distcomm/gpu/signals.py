@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import byref, c_uint64, c_void_p
+from ctypes import c_uint64, c_void_p
 from typing import NamedTuple
 
 from distcomm.errors import DistcommError
@@ -15,7 +15,6 @@ from distcomm.gpu.streams import FOR_UPLOADS, side_stream
 from distcomm.host import shm
 from distcomm.host.mpi import poll
 from distcomm.tensors import driver
-from distcomm.tensors.gpu_memory import is_idle
 
 STAMP = -1  # In the place of a value, it stands for the number of the call that the batch is run for.
 _WAIT, _WRITE = 1, 2
@@ -31,7 +30,7 @@ class Operation(NamedTuple):
     value: int
 
 
-def _unregister(memory: mmap.mmap, context: c_void_p, process: int) -> None:
+def _unregister(memory: mmap.mmap, context: int, process: int) -> None:
     """It may run on any thread, in the middle of a call for another GPU."""
     if os.getpid() == process:
         with suppress(RuntimeError):  # After an error on the GPU, every call fails.
@@ -39,7 +38,7 @@ def _unregister(memory: mmap.mmap, context: c_void_p, process: int) -> None:
             try:
                 driver.call("cuMemHostUnregister", shm.address_of(memory))
             finally:
-                driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+                driver.call("cuCtxPopCurrent_v2", c_void_p())
 
 
 class Page:
@@ -49,9 +48,9 @@ class Page:
         nbytes = page_bytes(words)
         memory, address = shm.attach(offer, nbytes), c_uint64()
         driver.call("cuMemHostRegister_v2", shm.address_of(memory), nbytes, _PORTABLE_AND_MAPPED)
-        driver.call("cuCtxGetCurrent", byref(context := c_void_p()))
-        weakref.finalize(self, _unregister, memory, context, os.getpid()).atexit = False
-        driver.call("cuMemHostGetDevicePointer_v2", byref(address), shm.address_of(memory), 0)
+        driver.call("cuCtxGetCurrent", context := c_void_p())
+        weakref.finalize(self, _unregister, memory, context.value or 0, os.getpid()).atexit = False
+        driver.call("cuMemHostGetDevicePointer_v2", address, shm.address_of(memory), 0)
         self.words, self._address = memoryview(memory).cast("I"), address.value
 
     def write(self, word: int, value: int) -> Operation:
@@ -104,7 +103,7 @@ def probe(page: Page, arrived: int, may_go: int, device: int, timeout: float) ->
     words, stream = page.words, side_stream(device, FOR_UPLOADS).ptr
     try:
         Batch([page.write(arrived, 1), page.wait(may_go, 1), page.write(arrived, 2)])(stream, 0)
-        poll(lambda: words[arrived] or is_idle(stream), watch)
+        poll(lambda: words[arrived] or driver.is_idle(stream), watch)
         time.sleep(1e-3)
         if words[arrived] != 1:
             raise DistcommError("a stream on this GPU does not wait for host memory")

@@ -22,9 +22,8 @@ FOR_UPLOADS, FOR_CAPTURES, FOR_MESSAGES, FOR_KERNELS = range(-4, 0)
 
 def current_device() -> int:
     """The calling thread's GPU, without starting CUDA in a program that has not."""
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        return int(torch.cuda.current_device())
+    if torch := driver.started_torch_cuda():
+        return int(torch.current_device())
     if "cupy" in sys.modules and load_cupy().is_available():
         return int(load_cupy().cuda.runtime.getDevice())
     return 0
@@ -75,17 +74,6 @@ def using(stream: int) -> Iterator[None]:
 def side_stream(device: int, number: int) -> Any:
     """The device is current. The stream is never destroyed, since PyTorch's allocator goes on using its handle."""
     return load_cupy().cuda.Stream(non_blocking=True)
-
-
-def record(stream: int, event: Any = None, flags: int = 0) -> Any:
-    """Gives the event, or a new one, which now follows all that the stream has queued."""
-    event = event or load_cupy().cuda.Event(disable_timing=True)
-    driver.call("cuEventRecordWithFlags", event.ptr, stream, flags)
-    return event
-
-
-def wait_for(event: Any, stream: int, flags: int = 0) -> None:
-    driver.call("cuStreamWaitEvent", stream, event.ptr, flags)
 
 
 def on_device(device: int) -> AbstractContextManager[Any]:

@@ -41,7 +41,9 @@ class Agreement:
         heard, notes, compares_ties = None, _ONLY_BINDS if only_binds else 0, False
         if call.gradients is Gradients.RECORDED:
             notes |= _RECORDS_GRADIENTS
-        must_be_heard, recorders, capturers = bool(notes), list[int](), list[int]()
+        must_be_heard = bool(notes)
+        recorders: list[int] = []
+        capturers: list[int] = []
         while True:
             # The call's first attempt may have been through a header round already.
             if not (wire.refused or isinstance(recipe, Exception)) and (heard or not must_be_heard):

@@ -189,11 +189,12 @@ class Binding:
             capture.keep(gpu, addresses, *(array for array in tensors.arrays() if not is_torch(array)))
         else:
             graphs.release_ended()
+        if gpu.is_identity and plan.is_in_place(tensors):
+            return plan.run_on_host(wire, tensors, True)
         try:
             if gpu.link:
                 gpu.prepare(plan)
-                agreed = gpu.run_exchange(addresses, stream, plan.is_in_place(tensors), capture)
-                return agreed and plan.run_on_host(wire, tensors, True)
+                return gpu.run_exchange(addresses, stream, capture) and plan.run_on_host(wire, tensors, True)
             if agreed := plan.run_on_host(wire, tensors):
                 gpu.run_passes(addresses, stream, capture)
             return agreed
@@ -201,7 +202,7 @@ class Binding:
             if handoff:
                 handoff.hold(tensors, plan.moved_bytes)
             elif wire and not capture:
-                gpu.guard(addresses.packed, tensors, stream)
+                gpu.guard(tensors, stream)
 
     def _back_up(self) -> None:
         for target, source, nbytes, on_gpu in self._backups:

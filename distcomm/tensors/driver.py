@@ -7,60 +7,64 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
+import distcomm._native as _native
+
+LEGACY_STREAM = 1  # This handle and 0 both mean the default stream.
 _LIBRARY = "libcuda.so.1"
 _NO_CONTEXT, _NOT_READY = 201, 600  # statuses
 _RELAXED = 2  # a capture mode
-_ARGUMENTS: dict[str, list[Any]] = {
-    "cuCtxGetCurrent": [c_void_p],
-    "cuCtxPopCurrent_v2": [c_void_p],
-    "cuCtxPushCurrent_v2": [c_void_p],
-    "cuEventQuery": [c_void_p],
-    "cuEventRecordWithFlags": [c_void_p, c_void_p, c_uint],
-    "cuGraphRetainUserObject": [c_void_p, c_void_p, c_uint, c_uint],
-    "cuIpcCloseMemHandle": [c_void_p],
-    "cuMemHostGetDevicePointer_v2": [c_void_p, c_void_p, c_uint],
-    "cuMemHostRegister_v2": [c_void_p, c_size_t, c_uint],
-    "cuMemHostUnregister": [c_void_p],
-    "cuMemcpyHtoDAsync_v2": [c_void_p, c_void_p, c_size_t, c_void_p],
-    "cuStreamBatchMemOp_v2": [c_void_p, c_uint, c_void_p, c_uint],
-    "cuStreamGetCaptureInfo_v2": [c_void_p] * 6,
-    "cuStreamIsCapturing": [c_void_p, c_void_p],
-    "cuStreamQuery": [c_void_p],
-    "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
-    "cuThreadExchangeStreamCaptureMode": [c_void_p],
-    "cuUserObjectCreate": [c_void_p, c_void_p, c_void_p, c_uint, c_uint],
-}
 
 
-@cache
-def _function(name: str) -> Any:
-    function = ctypes.CDLL(_LIBRARY)[name]
-    function.argtypes = _ARGUMENTS[name]
-    return function
+def cuda() -> Any:
+    """CuPy's wrappers. Whoever has a GPU tensor has imported it."""
+    return sys.modules["cupy"].cuda
+
+
+def started_torch_cuda() -> Any:
+    """`torch.cuda`, if the program has begun to use it. A finalizer may ask while PyTorch is being imported."""
+    module = getattr(sys.modules.get("torch"), "cuda", None)
+    return module if module and module.is_initialized() else None
 
 
 @cache
 def address_of(name: str) -> int:
-    return ctypes.cast(ctypes.CDLL(_LIBRARY)[name], c_void_p).value or 0
+    return ctypes.cast(ctypes.CDLL(_LIBRARY)[name], ctypes.c_void_p).value or 0
 
 
-def call(name: str, *arguments: Any) -> None:
-    function = _function(name)
-    if status := function(*arguments):
-        recover(status, function, *arguments)
+def call(name: str, *arguments: object) -> None:
+    """An int is passed as it is. Bytes or a ctypes object are passed as a pointer to their memory."""
+    if status := _native.call_driver(address_of(name), arguments):
+        recover(status, _native.call_driver, address_of(name), arguments)
 
 
-def is_ready(query: str, handle: int) -> bool:
+def record(stream: int, event: Any = None, flags: int = 0) -> Any:
+    """Gives the event, or a new one, which now follows all that the stream has queued."""
+    event = event or cuda().Event(disable_timing=True)
+    call("cuEventRecordWithFlags", event.ptr, stream, flags)
+    return event
+
+
+def wait_for(event: Any, stream: int, flags: int = 0) -> None:
+    call("cuStreamWaitEvent", stream, event.ptr, flags)
+
+
+def is_idle(stream: int) -> bool:
+    return _is_ready("cuStreamQuery", stream)
+
+
+def has_happened(event: Any) -> bool:
+    return _is_ready("cuEventQuery", event.ptr)
+
+
+def _is_ready(query: str, handle: int) -> bool:
     """Raises if the GPU has met an error, since nothing would then ever be. CuPy's `done` hides that."""
-    function = _function(query)
-    status = function(handle)
+    status = _native.call_driver(address_of(query), (handle,))
     if status == _NO_CONTEXT:
         _choose_context()
-        status = function(handle)
+        status = _native.call_driver(address_of(query), (handle,))
     _check(0 if status == _NOT_READY else status)
     return not status
 
@@ -75,19 +79,18 @@ def recover(status: int, function: Any, *arguments: Any) -> None:
 
 def _choose_context() -> None:
     """A new thread has a current device, but no context until it chooses one."""
-    runtime = sys.modules["cupy"].cuda.runtime
-    runtime.setDevice(runtime.getDevice())
+    cuda().runtime.setDevice(cuda().runtime.getDevice())
 
 
 def _check(status: int) -> None:
     if status:
-        raise sys.modules["cupy"].cuda.driver.CUDADriverError(status)
+        raise cuda().driver.CUDADriverError(status)
 
 
 def relax(mode: int = _RELAXED) -> int:
     """Lets this thread allocate and query while a graph is being captured. Gives the mode that it had."""
     exchanged = ctypes.c_int(mode)
-    call("cuThreadExchangeStreamCaptureMode", ctypes.byref(exchanged))
+    call("cuThreadExchangeStreamCaptureMode", exchanged)
     return exchanged.value
 
 

@@ -10,9 +10,12 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
-from distcomm.tensors import driver
+import distcomm._native as _native
+from distcomm.tensors.driver import LEGACY_STREAM, cuda, has_happened, is_idle, record, started_torch_cuda
+from distcomm.tensors.view import HOST
 
 
 class _Dropped(NamedTuple):
@@ -22,10 +25,10 @@ class _Dropped(NamedTuple):
     stream: Any
 
 
-@dataclass
+@dataclass(slots=True)
 class Held:
     key: object
-    memory: object
+    memory: Any
     nbytes: int
     event: Any
 
@@ -37,14 +40,17 @@ class _Holds:
         self.by_key: dict[object, Held] = {}
         self.nbytes = 0
         # The host can run far ahead, and would otherwise fill the GPU with tensors that the program has dropped.
-        self.limit = _cuda().runtime.memGetInfo()[1] // 8
+        self.limit = cuda().runtime.memGetInfo()[1] // 8
 
-    def add(self, held: Held) -> None:
+    def add(self, key: object, memory: object, nbytes: int, stream: int) -> Held:
+        """A hold takes the place of an earlier one with its key, and reuses that one's event."""
+        earlier = self.by_key.get(key)
+        held = Held(key, memory, nbytes, record(stream, earlier and earlier.event))
         with _lock:
-            if earlier := self.by_key.get(held.key):
-                self.remove(earlier)
-            self.by_key[held.key] = held
-            self.nbytes += held.nbytes
+            replaced = self.by_key.pop(key, None)
+            self.by_key[key] = held
+            self.nbytes += nbytes - (replaced.nbytes if replaced else 0)
+        return held
 
     def remove(self, held: Held) -> None:
         with _lock:
@@ -52,15 +58,16 @@ class _Holds:
                 del self.by_key[held.key]
                 self.nbytes -= held.nbytes
 
-    def release_finished(self) -> None:
+    def _oldest(self) -> Held | None:
         with _lock:
-            while self.by_key and has_happened((oldest := next(iter(self.by_key.values()))).event):
-                self.remove(oldest)
+            return next(iter(self.by_key.values()), None)
 
-    def make_room(self, newest: Held) -> None:
-        while self.nbytes - newest.nbytes > self.limit:
-            with _lock:
-                oldest = next(iter(self.by_key.values()), newest)
+    def release_finished(self) -> None:
+        while (oldest := self._oldest()) and has_happened(oldest.event):
+            self.remove(oldest)
+
+    def make_room(self, spared_bytes: int) -> None:
+        while self.nbytes - spared_bytes > self.limit and (oldest := self._oldest()):
             oldest.event.synchronize()
             self.remove(oldest)
 
@@ -70,37 +77,50 @@ _holds: dict[int, _Holds] = {}
 _lock = threading.RLock()
 
 
-def _cuda() -> Any:
-    return sys.modules["cupy"].cuda
-
-
-def is_idle(stream: int) -> bool:
-    return driver.is_ready("cuStreamQuery", stream)
-
-
-def has_happened(event: Any) -> bool:
-    return driver.is_ready("cuEventQuery", event.ptr)
-
-
-def event_on(stream: Any) -> Any:
-    return stream.record(_cuda().Event(disable_timing=True))
-
-
 def keep(memory: object, *, after: object, device: int, stream: Any, nbytes: int = 0) -> None:
     """Keeps `memory` until the object `after` is dropped, and `stream` has done all that it had queued by then."""
     weakref.finalize(after, _drop, _Dropped(memory, nbytes, device, stream)).atexit = False
 
 
-def hold(addresses: bytes, memory: object, nbytes: int, stream: Any) -> Held:
-    """Keeps `memory` until a stream of the current GPU has done what it has queued. The same tensors count once."""
-    holds = _holds_on(_cuda().runtime.getDevice())
-    holds.add(held := Held((addresses, stream.ptr), memory, nbytes, event_on(stream)))
-    holds.make_room(held)
+def hold(place: bytes, memory: object, nbytes: int, stream: int) -> Held:
+    """Keeps `memory` until a stream of the current GPU has done what it has queued. Each `place` counts once."""
+    holds = _holds_on(cuda().runtime.getDevice())
+    held = holds.add((place, stream), memory, nbytes, stream)
+    if len(holds.by_key) > 1:
+        holds.release_finished()
+        holds.make_room(spared_bytes=nbytes)
     return held
 
 
+def memory_to_hold(tensors: _native.Tensors) -> list[object]:
+    """What must be held so that the caller may drop the tensors of a call that has been queued on its own stream.
+
+    They may have been allocated for any other, and no library says which. Holding them delays their reuse, so PyTorch's
+    allocator is told instead, which does nothing for the stream's own tensors. But it goes on using the handle of a
+    stream that it has been told of, and only the default one is never destroyed.
+    """
+    device = tensors.torch_device
+    if device == HOST or _native.torch_stream(device) > LEGACY_STREAM:
+        return tensors.gpu_memory()
+    with sys.modules["torch"]._C._DisableTorchDispatch():  # A dispatch mode cannot pass a stream on.
+        return tensors.gpu_memory(record_on=_default_stream(device))
+
+
+@cache
+def _default_stream(device: int) -> Any:
+    return sys.modules["torch"].cuda.default_stream(device)
+
+
 def _holds_on(device: int) -> _Holds:
+    if not _holds:
+        _native.before_full_collections(_reclaim)
     return _holds.get(device) or _holds.setdefault(device, _Holds())
+
+
+def _reclaim() -> None:
+    """The program may make no further call. But CuPy collects garbage before it says that it is out of memory."""
+    if threading.current_thread() is threading.main_thread():  # Another's query could spoil this one's capture.
+        release_finished(makes_room=True)
 
 
 def let_go(held: Held) -> None:
@@ -115,7 +135,7 @@ def used_on_current_stream(tensor: Any) -> None:
         tensor.record_stream(sys.modules["torch"].cuda.current_stream(tensor.device))  # PyTorch's own form of `keep`
     elif (cupy := sys.modules.get("cupy")) and isinstance(tensor, cupy.ndarray):
         device = tensor.device.id
-        keep(tensor.data, after=tensor, device=device, stream=_cuda().get_current_stream(device), nbytes=tensor.nbytes)
+        keep(tensor.data, after=tensor, device=device, stream=cuda().get_current_stream(device), nbytes=tensor.nbytes)
 
 
 def _drop(dropped: _Dropped) -> None:
@@ -123,13 +143,13 @@ def _drop(dropped: _Dropped) -> None:
     release_finished()
 
 
-def release_finished() -> None:
+def release_finished(makes_room: bool = False) -> None:
     """Gives back the dropped memory of the current GPU that no stream needs any longer."""
     if not (_dropped or _holds):
         return
     # After an error on the GPU, or in a forked child, every query fails. The program's next call will say so.
     with suppress(RuntimeError, IndexError):
-        device = _cuda().runtime.getDevice()
+        device = cuda().runtime.getDevice()
         holds = _holds.get(device)
         if not (_dropped or (holds and holds.by_key)) or _is_capturing():  # A query would spoil the graph.
             return
@@ -138,12 +158,13 @@ def release_finished() -> None:
             if dropped.device != device or dropped.stream.is_capturing():
                 _dropped.append(dropped)
             elif not is_idle(dropped.stream.ptr):
-                _holds_on(device).add(Held(object(), dropped.memory, dropped.nbytes, event_on(dropped.stream)))
+                _holds_on(device).add(object(), dropped.memory, dropped.nbytes, dropped.stream.ptr)
         if holds:
             holds.release_finished()
+            if makes_room:
+                holds.make_room(spared_bytes=0)
 
 
 def _is_capturing() -> bool:
-    torch = sys.modules.get("torch")
-    in_torch = torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(in_torch or _cuda().get_current_stream().is_capturing())
+    torch = started_torch_cuda()
+    return bool((torch and torch.is_current_stream_capturing()) or cuda().get_current_stream().is_capturing())

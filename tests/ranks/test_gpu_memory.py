@@ -4,13 +4,15 @@ Each test makes its calls once before it keeps the stream busy, since compiling 
 """
 
 import gc
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
 from support.foreign import Foreign
 from support.kinds import KINDS, address, assert_same
-from support.streams import keep_busy, made_current, user_stream
+from support.streams import default_stream, keep_busy, made_current, user_stream
 
 import distcomm as dc
 
@@ -61,6 +63,79 @@ def test_a_dropped_result_is_given_back(world):
     cupy.cuda.Device().synchronize()
     world.all_reduce(x[:1])
     assert pool.used_bytes() < before + 2 * x.nbytes
+
+
+def test_a_dropped_input_is_given_back_without_another_call(world):
+    """CuPy collects garbage when it runs out of memory."""
+    import cupy
+
+    pool, out = cupy.get_default_memory_pool(), cupy.empty(1 << 20)
+    world.all_reduce(cupy.ones(1 << 20), out=out)
+    cupy.cuda.Device().synchronize()
+    gc.collect()
+    before, x = pool.used_bytes(), cupy.ones(1 << 20)
+    world.all_reduce(x, out=out)
+    del x
+    cupy.cuda.Device().synchronize()
+    gc.collect()
+    assert pool.used_bytes() == before
+
+
+def test_a_collection_while_pytorch_is_being_imported(world, monkeypatch):
+    import cupy
+
+    errors = []
+    world.all_reduce(cupy.ones(LENGTH))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", types.ModuleType("torch"))
+        patch.setattr(sys, "unraisablehook", errors.append)
+        gc.collect()
+    assert not errors
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_pytorch_reuses_the_default_streams_own_memory_at_once(world, queued, async_op):
+    """Otherwise a model's activations would pile up while the host runs ahead."""
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    out = torch.empty(1 << 20, device="cuda")
+    with default_stream(KINDS["torch-cuda"]()) as stream:
+        for milliseconds in (0, 100):
+            x = torch.ones(1 << 20, device="cuda")
+            where = address(x)
+            keep_busy(stream, milliseconds)
+            work = world.all_reduce(x, out=out, async_op=async_op)
+            if async_op:
+                work.wait()
+            del x, work
+            assert address(torch.empty_like(out)) == where
+    assert_same(out, np.full(1 << 20, world.size, "float32"))
+
+
+def test_cupys_memory_in_a_pytorch_tensor_that_is_dropped_at_once(world, queued):
+    """PyTorch's allocator cannot guard it."""
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    import cupy
+
+    out = torch.empty(LENGTH, device="cuda")
+    with user_stream(KINDS["cupy"]()) as maker:
+        for milliseconds in (0, 100):
+            x = torch.from_dlpack(cupy.ones(LENGTH, "float32"))
+            maker.synchronize()
+            keep_busy(cupy.cuda.Stream.null, milliseconds)
+            world.all_reduce(x, "min", out=out)
+            del x
+            overwriting = [cupy.zeros(LENGTH, "float32") for _ in range(4)]
+            assert_same([out, overwriting[0]], [np.ones(LENGTH, "float32"), np.zeros(LENGTH, "float32")])
+
+
+def test_a_call_under_a_dispatch_mode(world):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x = torch.ones(LENGTH, device="cuda")
+    with FlopCounterMode(display=False):
+        totals = [world.all_reduce(x), world.all_reduce(x, async_op=True).wait()]
+    assert_same(totals, [np.full(LENGTH, world.size, "float32")] * 2)
 
 
 def test_each_librarys_results_belong_to_its_own_stream(world):

@@ -13,7 +13,7 @@ import pytest
 from support.data import values
 from support.kinds import assert_same
 from support.ranks import model_of, wait_until
-from support.streams import captured, keep_busy, made_current, stalled, user_stream
+from support.streams import captured, default_stream, keep_busy, made_current, stalled, user_stream
 
 import distcomm as dc
 
@@ -148,20 +148,25 @@ def test_short_messages_need_not_wait_for_their_receivers(world, gpu_kind, last)
     assert_same(world.recv(before), values((99,), seed=before))
 
 
-@pytest.mark.parametrize("call", ["blocking", "async", "never waited for", "send"])
-def test_inputs_of_another_stream_that_are_dropped_at_once(world, gpu_kind, queued, call):
+@pytest.mark.parametrize("used_on", [user_stream, default_stream])
+@pytest.mark.parametrize("call", ["blocking", "bound", "async", "never waited for", "send"])
+def test_inputs_of_another_stream_that_are_dropped_at_once(world, gpu_kind, queued, call, used_on):
     """Their allocator would give the memory to the next tensor of that stream."""
     if call == "send" and world.size == 1:
         pytest.skip("needs two ranks")
     ones = np.ones(3000, "float32")
     source, out = gpu_kind.make(ones), gpu_kind.poisoned(ones)
-    with user_stream(gpu_kind) as maker, user_stream(gpu_kind) as user:
+    with user_stream(gpu_kind) as maker, used_on(gpu_kind) as user:
         for milliseconds in (0, 0, 100):
             with made_current(gpu_kind, maker):
                 x = source * 1
             maker.synchronize()
+            step = dc.Pipeline(world).all_reduce("min").bind(x, out=out) if call == "bound" else None
             keep_busy(user, milliseconds)
-            if call == "send":
+            if call == "bound":
+                step()
+                del step
+            elif call == "send":
                 world.sendrecv(x, (world.rank + 1) % world.size, (world.rank - 1) % world.size, out=out)
             else:
                 work = world.all_reduce(x, "min", out=out, async_op=call != "blocking")

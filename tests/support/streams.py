@@ -40,6 +40,23 @@ def user_stream(kind):
     stream.synchronize()
 
 
+@contextlib.contextmanager
+def default_stream(kind):
+    """As `user_stream`, for the default stream."""
+    import cupy
+
+    stream = cupy.cuda.Stream.null
+    with stream if kind.name == "cupy" else _torchs_default_stream():
+        yield stream
+    stream.synchronize()
+
+
+def _torchs_default_stream():
+    import torch
+
+    return torch.cuda.stream(torch.cuda.default_stream())
+
+
 def keep_busy(stream, milliseconds):
     with stream:
         _spin_kernel()((1,), (1,), (np.int64(milliseconds * 2_000_000),))

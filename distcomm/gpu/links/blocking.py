@@ -6,7 +6,7 @@ from functools import partial
 from distcomm.gpu.graphs import Capture
 from distcomm.gpu.links.link import Link, Move, Party, Script, Step
 from distcomm.gpu.tables import Addresses
-from distcomm.tensors.gpu_memory import is_idle
+from distcomm.tensors.driver import is_idle
 
 
 class BlockingLink(Link):

@@ -10,10 +10,9 @@ from distcomm.gpu.links.link import Context, Link, Script
 from distcomm.gpu.progress import FIRST_FREE_WORD, MESSAGE_STAMPS, PROBE_ARRIVED, PROBE_MAY_GO, Progress
 from distcomm.gpu.queue_lock import QueueLock
 from distcomm.gpu.signals import Batch, Operation, Page
-from distcomm.gpu.streams import record, wait_for
 from distcomm.gpu.tables import Addresses
 from distcomm.host import shm
-from distcomm.tensors.gpu_memory import has_happened
+from distcomm.tensors.driver import has_happened, record, wait_for
 from distcomm.tensors.libraries import load_cupy
 
 _EXTERNAL = 1  # With this flag, a graph waits for or records an event each time that it is replayed.
@@ -101,7 +100,7 @@ class EnqueuedLink(Link):
     def _capture(self, script: Script, addresses: Addresses, stream: int, stamp: int, capture: Capture) -> None:
         if capture.last_call:  # Within a graph, too, the calls of all groups have one order.
             wait_for(capture.last_call, stream)
-        if not capture.keeps(self._last_call):
+        if not capture.has_link_part(self._last_call):
             wait_for(self._last_call, stream, _EXTERNAL)
             if self.progress:
                 self.progress.gate(stream, stamp)

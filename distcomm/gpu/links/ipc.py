@@ -31,7 +31,7 @@ class IpcLink(EnqueuedLink):
         super().__init__(context)
         self.topology = Topology([self.group.ranks])
         self.page_words = FIRST_FREE_WORD + 2 * self.channel.size
-        self._staging: dict[int, int] = {}  # The addresses of the peers', by rank.
+        self._peer_banks: dict[int, tuple[int, int]] = {}  # by rank
         self._pages: dict[int, Page] = {}
         self._steps: dict[tuple[int, Party, int], list[Step]] = {}
 
@@ -44,10 +44,10 @@ class IpcLink(EnqueuedLink):
             if not self.is_connected((rank,)):
                 handle, page = offer
                 self._pages[rank] = Page(shm.Offer(*page), self.page_words)
-                self._staging[rank] = load_cupy().cuda.runtime.ipcOpenMemHandle(bytes.fromhex(handle))
+                self._peer_banks[rank] = self.banks_at(load_cupy().cuda.runtime.ipcOpenMemHandle(bytes.fromhex(handle)))
 
     def is_connected(self, ranks: tuple[int, ...]) -> bool:
-        return all(rank == self.channel.rank or rank in self._staging for rank in ranks)
+        return all(rank == self.channel.rank or rank in self._peer_banks for rank in ranks)
 
     def needed_by_graphs(self) -> list[object]:
         return [*super().needed_by_graphs(), *self._pages.values()]
@@ -55,11 +55,12 @@ class IpcLink(EnqueuedLink):
     def disconnect(self) -> None:
         super().disconnect()
         self._pages.clear()
-        while self._staging:
-            driver.call("cuIpcCloseMemHandle", self._staging.popitem()[1])
+        while self._peer_banks:
+            _, (staging, _) = self._peer_banks.popitem()
+            driver.call("cuIpcCloseMemHandle", staging)
 
     def outbox(self, tick: int, rank: int | None = None) -> int:
-        return (self.bank(0) if rank in (None, self.channel.rank) else self._staging[rank]) + tick % 2 * self.bank_bytes
+        return (self.banks if rank is None or rank == self.channel.rank else self._peer_banks[rank])[tick % 2]
 
     def steps(self, moves: Sequence[Move], party: Party, first_bank: int) -> list[Step]:
         key = len(moves), party, first_bank
@@ -91,4 +92,4 @@ class IpcLink(EnqueuedLink):
     def run_collective(self, script: Script, addresses: Addresses, stream: int, capture: Capture | None) -> None:
         super().run_collective(script, addresses, stream, capture)
         if self.progress:  # The next call starts with the other bank, so it need not wait for this one's readers.
-            self.first_bank = (self.first_bank + len(script.steps)) % 2
+            self.first_bank = (self.first_bank + script.moves) % 2

@@ -51,16 +51,15 @@ class Script(NamedTuple):
 
     name: str
     party: Party
-    tables: list[list[Table]]
-    steps: list[Step]  # There is one fewer of these.
+    queued: list[Table | Step]
+    moves: int
 
     def play(self, addresses: Addresses, stream: int, stamp: int) -> None:
-        for tables, step in zip(self.tables, self.steps, strict=False):
-            for table in tables:
-                table.run(addresses, stream)
-            step(stream, stamp)
-        for table in self.tables[-1]:
-            table.run(addresses, stream)
+        for each in self.queued:
+            if isinstance(each, Table):
+                each.run(addresses, stream)
+            else:
+                each(stream, stamp)
 
 
 class Context(NamedTuple):
@@ -92,10 +91,16 @@ class Link:
         self.group = Party(everyone, others, others)
         self.topology = Topology([[rank] for rank in everyone])
         self.memory: Any = None
+        self.banks = self.work_areas = (0, 0)  # addresses
 
     def allocate(self) -> None:
         # It is not the pool's, since IPC shares whole allocations.
         self.memory = load_cupy().cuda.Memory(2 * (self.bank_bytes + WORK_BYTES))
+        self.banks, end = self.banks_at(self.memory.ptr), self.memory.ptr + 2 * self.bank_bytes
+        self.work_areas = end, end + WORK_BYTES
+
+    def banks_at(self, staging: int) -> tuple[int, int]:
+        return staging, staging + self.bank_bytes
 
     def offer(self, ranks: tuple[int, ...]) -> Any:
         """What those ranks need to know of this one to connect, as JSON values."""
@@ -113,15 +118,9 @@ class Link:
     def release(self) -> None:
         self.memory = None
 
-    def bank(self, number: int) -> int:
-        return int(self.memory.ptr) + number * self.bank_bytes
-
-    def work_area(self, number: int) -> int:
-        return self.bank(2) + number * WORK_BYTES
-
     def outbox(self, tick: int, rank: int | None = None) -> int:
         """Where this rank, or a local peer, puts what it sends during a tick. Ticks count from the first bank."""
-        return self.bank(0)
+        return self.banks[0]
 
     def steps(self, moves: Sequence[Move], party: Party, first_bank: int) -> list[Step]:
         """One for before the first tick, one for each move, and one for after the last tick."""

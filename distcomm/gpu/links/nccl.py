@@ -78,9 +78,7 @@ class NcclLink(EnqueuedLink):
         if move.reduction:
             dtype, elements, scatters = move.reduction
             collective = comm.reduceScatter if scatters else comm.allReduce
-            collective(
-                self.bank(0), self.bank(1), elements, getattr(nccl, f"NCCL_{dtype.upper()}"), nccl.NCCL_SUM, stream
-            )
+            collective(*self.banks, elements, getattr(nccl, f"NCCL_{dtype.upper()}"), nccl.NCCL_SUM, stream)
         else:
             nccl.groupStart()
             try:

@@ -6,9 +6,8 @@ from typing import Any
 
 from distcomm.gpu.links.blocking import BlockingLink
 from distcomm.gpu.links.link import Message, Move
-from distcomm.gpu.streams import record
 from distcomm.host.mpi import GPU_TAG
-from distcomm.tensors.gpu_memory import has_happened
+from distcomm.tensors.driver import has_happened, record
 from distcomm.tensors.libraries import load_cupy
 
 _PIECE = 2 << 20

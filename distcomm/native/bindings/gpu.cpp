@@ -1,4 +1,6 @@
-// The GPU's tables, and their launches.
+// The GPU's tables, their launches, and the driver's other functions.
+#include <nanobind/ndarray.h>
+
 #include "bindings/module.h"
 #include "gpu/launch.h"
 #include "gpu/rows.h"
@@ -26,10 +28,31 @@ nb::object copy_table(const std::vector<const Pass*>& passes, const Triples& mov
     for (const Run& run : pass->gpu) runs.push_back(&run);
   for (const Run& run : moved) runs.push_back(&run);
   if (runs.empty()) return nb::none();
-  const auto [variant, blocks, entries, rows] = gpu::copy_table(std::move(runs));
-  const nb::bytes words((const void*)nullptr, (entries.size() + rows.size()) * sizeof(int64_t));
-  std::copy(rows.begin(), rows.end(), std::copy(entries.begin(), entries.end(), (int64_t*)words.c_str()));
-  return nb::make_tuple(variant, words, blocks);
+  gpu::Table table = gpu::copy_table(std::move(runs));
+  const size_t bytes = table.words.size() * sizeof(int64_t);
+  if (table.variant & gpu::kRiding)
+    return nb::make_tuple(table.variant, nb::bytes(table.words.data(), bytes), table.blocks);
+  // A table of many sequences has megabytes, and the page faults of a copy would take longer than building it.
+  auto* words = new gpu::Words(std::move(table.words));
+  const nb::capsule owner(words, [](void* owned) noexcept { delete (gpu::Words*)owned; });
+  return nb::make_tuple(table.variant, nb::ndarray<nb::numpy, uint8_t>(words->data(), {bytes}, owner), table.blocks);
+}
+
+uintptr_t as_argument(nb::handle object) {
+  if (PyLong_Check(object.ptr())) return nb::cast<uintptr_t>(object);
+  Py_buffer view;
+  if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_SIMPLE)) throw nb::python_error();
+  const auto address = (uintptr_t)view.buf;  // It lasts, since the caller's tuple holds the object.
+  PyBuffer_Release(&view);
+  return address;
+}
+
+// A ctypes call takes about as long as the driver does for most of these.
+int call_driver(uintptr_t function, nb::tuple objects) {
+  gpu::Arguments arguments{};
+  for (size_t at = 0; at < objects.size(); ++at) arguments.at(at) = as_argument(objects[at]);
+  const nb::gil_scoped_release released;
+  return gpu::call_driver(function, arguments);
 }
 
 }  // namespace
@@ -37,9 +60,10 @@ nb::object copy_table(const std::vector<const Pass*>& passes, const Triples& mov
 void bind_gpu(nb::module_& m) {
   m.attr("GPU_THREADS") = gpu::kThreads;
   m.attr("FEW_ADDRESSES") = gpu::kFewAddresses;
-  m.attr("RIDING_WORDS") = gpu::kRidingWords;
   m.attr("RIDING") = gpu::kRiding;
 
+  m.def("call_driver", call_driver);
+  m.def("gpu_can_ride", gpu::can_ride);
   m.def("gpu_copy_table", copy_table);
   m.def("gpu_walk", [](const Triples& dims) { return gpu::walk(axes_of(dims)); });
   m.def("gpu_is_walk", [](const Triples& dims) { return gpu::is_walk(axes_of(dims)); });

@@ -17,6 +17,14 @@ void skip_exit_functions(int code) {
   Py_AtExit([] { std::fflush(nullptr), std::_Exit(chosen); });
 }
 
+// Python code that ran at every collection would often meet a pending signal, and lose what its handler raises.
+void before_full_collections(nb::object job) {
+  constexpr int kOldest = 2;
+  nb::module_::import_("gc").attr("callbacks").attr("append")(nb::cpp_function([job](nb::str phase, nb::dict info) {
+    if (nb::cast<int>(info["generation"]) == kOldest && std::string_view(phase.c_str()) == "start") job();
+  }));
+}
+
 void translate_broken_rule(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
@@ -45,6 +53,7 @@ NB_MODULE(_native, m) {
   m.def("instruction_set", [] { return loops.name; });
   m.def("use_instruction_set", use_instruction_set);
   m.def("skip_exit_functions", skip_exit_functions);
+  m.def("before_full_collections", before_full_collections);
   m.def("set_tuning", [](nb::handle record) { tuning = read_tuning(record); });
   m.def("use_helpers", use_helpers);
   m.def("know_cupy", CuPyArray::learn_layout);

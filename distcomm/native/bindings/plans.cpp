@@ -53,6 +53,7 @@ void bind_plans(nb::module_& m) {
       .def("copy", [](const Tensors& self) { return self; })
       .def("views", views_of)
       .def("slices", slices_of)
+      .def("gpu_memory", &Tensors::gpu_memory, "record_on"_a.none() = nb::none())
       .def("may_overlap", may_overlap)
       .def("arrays", [](const Tensors& self) { return self.arrays; })
       .def("array", [](const Tensors& self, size_t slot) { return self.arrays.at(slot); })
@@ -70,7 +71,6 @@ void bind_plans(nb::module_& m) {
       .def_prop_ro("device", &Tensors::device)
       .def_ro("inputs", &Tensors::inputs)
       .def_ro("movable", &Tensors::movable)
-      .def_prop_ro("memory", &Tensors::memory)
       .def_ro("cupy_device", &Tensors::cupy_device)
       .def_ro("torch_device", &Tensors::torch_device);
 

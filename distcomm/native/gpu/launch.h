@@ -1,7 +1,8 @@
-// Launches a table's kernel through the driver's function, which Python looks up. So the extension links no CUDA.
+// Calls the driver's functions by their addresses, which Python looks up. So the extension links no CUDA.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -18,7 +19,16 @@ struct LaunchAddresses {
 };
 
 // A short table can ride in the place of a launch's last addresses. That spares an upload, and each block some loads.
-inline bool leaves_room_to_ride(int last_slot) { return last_slot < int(kFewAddresses - kRidingWords); }
+inline bool can_ride(size_t words, int last_slot) {
+  return words <= kRidingWords && last_slot < int(kFewAddresses - kRidingWords);
+}
+
+// The driver's functions take only integers and pointers, and one that takes fewer ignores the other registers.
+using Arguments = std::array<uintptr_t, 6>;
+inline int call_driver(uintptr_t function, const Arguments& a) {
+  return ((int (*)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t))function)(a[0], a[1], a[2], a[3],
+                                                                                               a[4], a[5]);
+}
 
 struct Kernel {
   uintptr_t launcher, function;  // cuLaunchKernel, and what it launches

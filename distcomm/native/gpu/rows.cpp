@@ -115,14 +115,15 @@ class Rows {
     }
   }
 
-  Table riding() && { return {variant_ | kRiding, blocks_, {}, std::move(words_)}; }
-  bool is_one_short_row() const { return rows_.size() == 1 && words_[0] != kPieces && words_.size() <= kRidingWords; }
+  Table riding() && { return {variant_ | kRiding, blocks_, std::move(words_)}; }
+  bool rides(int last_slot) const {
+    return rows_.size() == 1 && words_[0] != kPieces && can_ride(words_.size(), last_slot);
+  }
 
   // The rows of a band take turns, so that the pieces of a cache line are written at about the same time.
   Table with_entries() && {
-    Table table{variant_, blocks_, {}, std::move(words_)};
-    table.rows.resize(table.rows.size() + kFetchedWords);
-    table.entries.reserve(blocks_);
+    Words entries;
+    entries.reserve(blocks_);
     std::vector<std::pair<double, int64_t>> turns;
     for (size_t at = 0; at < rows_.size(); ++at) {
       const Row& row = rows_[at];
@@ -130,16 +131,18 @@ class Rows {
       for (int64_t number = 0; number < row.blocks; ++number) {
         const int64_t entry = row.start + blocks_ + (number << 32);
         if (ends_band && !row.joins_band)
-          table.entries.push_back(entry);
+          entries.push_back(entry);
         else
           turns.emplace_back((double)number / row.blocks, entry);
       }
       if (!ends_band) continue;
       std::stable_sort(turns.begin(), turns.end(), [](auto& a, auto& b) { return a.first < b.first; });
-      for (const auto& turn : turns) table.entries.push_back(turn.second);
+      for (const auto& turn : turns) entries.push_back(turn.second);
       turns.clear();
     }
-    return table;
+    words_.insert(words_.begin(), entries.begin(), entries.end());
+    words_.resize(words_.size() + kFetchedWords);
+    return {variant_, blocks_, std::move(words_)};
   }
 
  private:
@@ -296,8 +299,7 @@ Table copy_table(std::vector<const Run*> runs) {
     last_slot = std::max({last_slot, run->src, run->dst});
   }
   Rows rows(runs);
-  const bool rides = rows.is_one_short_row() && leaves_room_to_ride(last_slot);
-  return rides ? std::move(rows).riding() : std::move(rows).with_entries();
+  return rows.rides(last_slot) ? std::move(rows).riding() : std::move(rows).with_entries();
 }
 
 }  // namespace distcomm::gpu

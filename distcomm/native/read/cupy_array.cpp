@@ -75,6 +75,11 @@ PyObject* CuPyArray::dtype_of(nb::handle array) {
   return dtype != Py_None ? dtype : array.attr("dtype").ptr();
 }
 
+nb::handle CuPyArray::pointer_of(nb::handle array) {
+  PyObject* pointer = layout.known ? field<PyObject*>(array, layout.pointer) : Py_None;
+  return pointer != Py_None ? pointer : array.attr("data").ptr();
+}
+
 CuPyArray::CuPyArray(nb::handle array) {
   if (nb::handle pointer = layout.known ? field<PyObject*>(array, layout.pointer) : Py_None; !pointer.is_none()) {
     data = field<char*>(pointer, layout.data);

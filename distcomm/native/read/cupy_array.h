@@ -15,6 +15,7 @@ struct CuPyArray {
   static inline PyTypeObject* type;  // null until then
 
   static PyObject* dtype_of(nanobind::handle array);
+  static nanobind::handle pointer_of(nanobind::handle array);  // CuPy's object, which owns the memory
 
   explicit CuPyArray(nanobind::handle array);
 

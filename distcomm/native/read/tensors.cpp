@@ -303,16 +303,26 @@ void Tensors::append(nb::object array) {
   arrays.push_back(std::move(array));
 }
 
-nb::object Tensors::memory() const {
+nb::list Tensors::gpu_memory(nb::handle record_on) const {
   nb::list all;
-  for (size_t slot = 0; slot < spans.size(); ++slot) all.append(arrays[slot]);
-  for (const nb::object& storage : storages) all.append(storage);
+  auto next_storage = storages.begin();
+  for (size_t slot = 0; slot < spans.size(); ++slot) {
+    PyObject* array = arrays[slot].ptr();
+    if (CuPyArray::type && PyObject_TypeCheck(array, CuPyArray::type)) {
+      all.append(CuPyArray::pointer_of(array));
+    } else if (!PyObject_TypeCheck(array, helpers.ndarray)) {
+      const nb::handle storage = *next_storage++;
+      const bool was_input = slot >= inputs && slot < 2 * inputs && arrays[slot - inputs].is(arrays[slot]);
+      if (was_input || !Torch::is_cuda(array)) continue;
+      if (record_on.is_none() || !Torch::record_stream(array, storage, record_on)) all.append(storage);
+    }
+  }
   return all;
 }
 
 Hash Tensors::placement() const {
   Hash hash;
-  for (char* address : addresses) hash.add((uintptr_t)address);
+  for (const Span& span : spans) hash.add(span.begin);
   return hash;
 }
 

@@ -67,13 +67,15 @@ class Tensors {
     both.add(arguments);
     return both;
   }
-  Hash placement() const;
+  Hash placement() const;  // of the caller's tensors
   int device() const { return std::max(cupy_device, torch_device); }
 
   void append(nb::object array);  // Gives the next slot to an array that distcomm has allocated.
   void drop_appended() { arrays.resize(spans.size()), addresses.resize(spans.size()); }
   nb::bytes packed_addresses() const { return nb::bytes(addresses.data(), addresses.size() * sizeof(char*)); }
-  nb::object memory() const;  // Whoever holds this keeps the caller's inputs and outputs from being freed.
+  // Whoever holds these objects keeps the caller's GPU tensors from being freed. If `record_on` is a PyTorch stream,
+  // the memory of PyTorch's own allocator is not listed, but recorded as in use on that stream.
+  nb::list gpu_memory(nb::handle record_on) const;
 
   Hash arguments, trees;
   std::vector<int64_t> record;         // the inputs' tree and then the outputs', each node before its children

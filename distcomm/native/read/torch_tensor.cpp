@@ -27,7 +27,7 @@ struct Member {
 struct {
   const DLPackExchange* exchange;
   nb::handle is_grad_enabled, may_be_recording;
-  Member requires_grad, is_neg, is_conj, storage, storage_offset, dtype;
+  Member requires_grad, is_neg, is_conj, storage, storage_offset, dtype, is_cuda, record_stream, resizable;
 } known;
 
 bool lies_within(nb::handle storage, PyObject* tensor, const DLTensor& view) {
@@ -59,7 +59,10 @@ void Torch::know(nb::handle module, nb::handle may_be_recording) {
            {tensor, "is_conj"},
            {tensor, "untyped_storage"},
            {tensor, "storage_offset"},
-           {tensor, "dtype"}};
+           {tensor, "dtype"},
+           {tensor, "is_cuda"},
+           {tensor, "record_stream"},
+           {module.attr("UntypedStorage"), "resizable"}};
   dtype_type = (PyTypeObject*)nb::getattr(module, "dtype").release().ptr();
   parameter_type = (PyTypeObject*)nb::getattr(module.attr("nn"), "Parameter").release().ptr();
   tensor_type = (PyTypeObject*)tensor.inc_ref().ptr();
@@ -74,6 +77,13 @@ uintptr_t Torch::current_stream(int device) {
 bool Torch::view(PyObject* tensor, DLTensor& view) { return !known.exchange->view(tensor, &view); }
 nb::object Torch::storage(PyObject* tensor) { return known.storage.call(tensor); }
 nb::object Torch::dtype(PyObject* tensor) { return known.dtype.get(tensor); }
+bool Torch::is_cuda(PyObject* tensor) { return known.is_cuda.get(tensor).is(Py_True); }
+
+bool Torch::record_stream(PyObject* tensor, nb::handle storage, nb::handle stream) {
+  if (!known.resizable.call(storage.ptr()).is(Py_True)) return false;
+  nb::handle(known.record_stream.descriptor)(nb::handle(tensor), stream);
+  return true;
+}
 
 bool Torch::needs_vetting(PyObject* tensor, const DLTensor& view, nb::handle storage) {
   if (view.device.device_type > nb::device::cuda_host::value) return true;

@@ -21,6 +21,9 @@ class Torch {
   static bool view(PyObject* tensor, DLTensor& view);  // If it fails, Python's error is set.
   static nb::object storage(PyObject* tensor);
   static nb::object dtype(PyObject* tensor);
+  static bool is_cuda(PyObject* tensor);
+  // False if the memory is not that of PyTorch's allocator, which would then do nothing.
+  static bool record_stream(PyObject* tensor, nb::handle storage, nb::handle stream);
 
   // Whether a tensor may be more than the plain memory that DLPack describes, or less, so that Python must check it.
   // One object serves one call, and asks about the thread's modes only once.
