@@ -117,8 +117,8 @@ class Plan:
 
 _Dims: TypeAlias = Sequence[tuple[int, int, int]]
 
-def gpu_copy_table(passes: Sequence[Pass], moves: _Dims, /) -> tuple[int, Any, int] | None:
-    """The kernel's variant, the words as bytes or an array of uint8, and the number of blocks."""
+def gpu_copy_table(passes: Sequence[Pass], moves: _Dims, /) -> tuple[int, bytes, int] | None:
+    """The kernel's variant, the words and the number of blocks."""
 
 def call_driver(function: int, arguments: tuple[object, ...], /) -> int: ...
 def gpu_can_ride(words: int, last_slot: int, /) -> bool: ...

@@ -23,7 +23,6 @@ _MAX_STREAMS = 16
 _EACH_THREADS_STREAM = 2  # a handle that means another stream on every thread
 _SHORT_UPLOAD = 64 << 10  # CUDA promises not to wait in a copy of up to so many bytes from ordinary memory.
 
-_Words = bytes | np.ndarray[Any, np.dtype[np.uint8]]
 _Launch = Callable[[int, int, int, bytes], int]
 
 
@@ -38,7 +37,7 @@ def _kernel(name: str, variant: int) -> Any:
     return load_cupy().RawKernel(source, f"distcomm_{name}", options=("--std=c++17", f"-DVARIANT={variant}"))
 
 
-def _upload(words: _Words, stream: int) -> Any:
+def _upload(words: bytes, stream: int) -> Any:
     """Gives CuPy's pointer to a copy. Its pool frees that in the order of the stream."""
     if stream != current_stream():
         with using(stream):
@@ -58,7 +57,7 @@ class Resident:
 
     __slots__ = ("__weakref__", "_pinned", "_words", "_written", "copies")
 
-    def __init__(self, words: _Words, written: bool = False) -> None:
+    def __init__(self, words: bytes, written: bool = False) -> None:
         self._words, self._written = words, written
         self.copies: dict[object, Any] = {}
         self._pinned: Any = None
@@ -100,11 +99,11 @@ class Table:
 
     __slots__ = ("_launch", "_rows", "_words", "written")
 
-    def __init__(self, name: str, variant: int, words: _Words, blocks: int, written: bool = False) -> None:
+    def __init__(self, name: str, variant: int, words: bytes, blocks: int, written: bool = False) -> None:
         self._words, self.written = words, written
         self._rows = None if variant & _native.RIDING else Resident(words, written)
         # Loading a kernel can wait for all that the GPU has queued, so it is done before a call queues anything.
-        kernel, riders = _kernel(name, variant).kernel.ptr, b"" if self._rows else bytes(words)
+        kernel, riders = _kernel(name, variant).kernel.ptr, b"" if self._rows else words
         self._launch: _Launch = _native.GpuKernel(driver.address_of("cuLaunchKernel"), kernel, blocks, riders).launch
 
     def pin(self, addresses: Addresses) -> None:

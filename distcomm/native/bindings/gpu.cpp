@@ -1,6 +1,4 @@
 // The GPU's tables, their launches, and the driver's other functions.
-#include <nanobind/ndarray.h>
-
 #include "bindings/module.h"
 #include "gpu/launch.h"
 #include "gpu/rows.h"
@@ -28,14 +26,10 @@ nb::object copy_table(const std::vector<const Pass*>& passes, const Triples& mov
     for (const Run& run : pass->gpu) runs.push_back(&run);
   for (const Run& run : moved) runs.push_back(&run);
   if (runs.empty()) return nb::none();
-  gpu::Table table = gpu::copy_table(std::move(runs));
-  const size_t bytes = table.words.size() * sizeof(int64_t);
-  if (table.variant & gpu::kRiding)
-    return nb::make_tuple(table.variant, nb::bytes(table.words.data(), bytes), table.blocks);
-  // A table of many sequences has megabytes, and the page faults of a copy would take longer than building it.
-  auto* words = new gpu::Words(std::move(table.words));
-  const nb::capsule owner(words, [](void* owned) noexcept { delete (gpu::Words*)owned; });
-  return nb::make_tuple(table.variant, nb::ndarray<nb::numpy, uint8_t>(words->data(), {bytes}, owner), table.blocks);
+  const auto [variant, blocks, entries, rows] = gpu::copy_table(std::move(runs));
+  const nb::bytes words((const void*)nullptr, (entries.size() + rows.size()) * sizeof(int64_t));
+  std::copy(rows.begin(), rows.end(), std::copy(entries.begin(), entries.end(), (int64_t*)words.c_str()));
+  return nb::make_tuple(variant, words, blocks);
 }
 
 uintptr_t as_argument(nb::handle object) {

@@ -115,15 +115,16 @@ class Rows {
     }
   }
 
-  Table riding() && { return {variant_ | kRiding, blocks_, std::move(words_)}; }
+  Table riding() && { return {variant_ | kRiding, blocks_, {}, std::move(words_)}; }
   bool rides(int last_slot) const {
     return rows_.size() == 1 && words_[0] != kPieces && can_ride(words_.size(), last_slot);
   }
 
   // The rows of a band take turns, so that the pieces of a cache line are written at about the same time.
   Table with_entries() && {
-    Words entries;
-    entries.reserve(blocks_);
+    Table table{variant_, blocks_, {}, std::move(words_)};
+    table.rows.resize(table.rows.size() + kFetchedWords);
+    table.entries.reserve(blocks_);
     std::vector<std::pair<double, int64_t>> turns;
     for (size_t at = 0; at < rows_.size(); ++at) {
       const Row& row = rows_[at];
@@ -131,18 +132,16 @@ class Rows {
       for (int64_t number = 0; number < row.blocks; ++number) {
         const int64_t entry = row.start + blocks_ + (number << 32);
         if (ends_band && !row.joins_band)
-          entries.push_back(entry);
+          table.entries.push_back(entry);
         else
           turns.emplace_back((double)number / row.blocks, entry);
       }
       if (!ends_band) continue;
       std::stable_sort(turns.begin(), turns.end(), [](auto& a, auto& b) { return a.first < b.first; });
-      for (const auto& turn : turns) entries.push_back(turn.second);
+      for (const auto& turn : turns) table.entries.push_back(turn.second);
       turns.clear();
     }
-    words_.insert(words_.begin(), entries.begin(), entries.end());
-    words_.resize(words_.size() + kFetchedWords);
-    return {variant_, blocks_, std::move(words_)};
+    return table;
   }
 
  private:
@@ -222,10 +221,11 @@ class Rows {
     extend(listed(dense.outer));
     const size_t offsets = words_.size(), shifts = offsets + count + 1, firsts = shifts + count;
     words_.resize(firsts + blocks + 1);
-    for (int64_t at = 0; at < count; ++at) {
-      const Piece& piece = run.pieces[at];
-      words_[shifts + at] = (side == kSource ? piece.src : piece.dst) / stride - words_[offsets + at];
-      words_[offsets + at + 1] = words_[offsets + at] + piece.extent;
+    for (int64_t at = 0, offset = 0; at < count; ++at) {
+      const Piece piece = run.pieces[at];
+      // The quotient is whole, so it is exact in doubles, which divide several times as fast.
+      words_[shifts + at] = int64_t(double(side == kSource ? piece.src : piece.dst) / stride) - offset;
+      words_[offsets + at + 1] = offset += piece.extent;
     }
     const int64_t* cuts = &words_[offsets + 1];
     for (int64_t number = 0; number <= blocks; ++number)  // These are the pieces in which the blocks start.

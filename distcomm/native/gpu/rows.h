@@ -11,7 +11,7 @@ namespace distcomm::gpu {
 struct Table {
   uint64_t variant = 0;  // of the kernel: a byte for each way, with a bit for each word size
   int64_t blocks = 0;
-  Words words;
+  Words entries, rows;
 };
 
 Table copy_table(std::vector<const Run*> runs);
