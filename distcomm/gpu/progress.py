@@ -48,6 +48,10 @@ class Progress:
     def inside(self) -> int:
         return self.page.words[INSIDE]
 
+    @property
+    def inside_word(self) -> memoryview:
+        return self.page.words[INSIDE : INSIDE + 1]
+
     def has_moved(self) -> bool:
         """Since this was last asked."""
         words = self.page.words

@@ -2,6 +2,7 @@
 
 A call that has been queued has also returned, so there is nobody left to raise an error to. The stream is never let go
 on, since the program would then read an unfinished result. The watchdog makes no CUDA call, which could get stuck too.
+It does need the GIL, so native/gpu/backstop.h ends the job if it cannot get that.
 """
 
 import threading
@@ -10,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+import distcomm._native as _native
 from distcomm.errors import name_ranks
 from distcomm.gpu.progress import MESSAGE_STAMPS, Enqueued, Progress
 from distcomm.gpu.streams import OWN_THREAD
@@ -17,6 +19,7 @@ from distcomm.runtime import members
 from distcomm.runtime.presence import ANSWER_TIME, Presence
 
 _PERIOD = 0.05  # seconds
+_GRACE = 1.0  # The backstop waits so many seconds more than the watchdog, which can say more.
 _QUESTION, _ANSWER = "has your GPU reached", "my GPU has reached"  # the subjects of notes
 
 
@@ -32,13 +35,23 @@ class Watch:
         self._lock = threading.RLock()
         self._moved_at = time.monotonic()
         self._asked = False
-        _start()
         _watches.append(self)
+        _renew_backstop()
+        _start()
 
     def close(self) -> None:
         """After this, it sends no note and leaves the transport alone."""
         with self._lock:
             self._presence = self._check_errors = None
+
+    def for_backstop(self) -> tuple[memoryview, float, str] | None:
+        progress, presence = self._progress(), self._presence
+        if not (progress and presence):
+            return None
+        rank, timeout = presence.channel.rank, presence.timeout
+        found = f"a call has been stuck on the GPU of rank {rank} for the timeout of {timeout:g} s"
+        why = "The missing ranks are unknown, since a thread there holds Python's GIL"
+        return progress.inside_word, timeout + _GRACE, f"distcomm: ending the job, because {found}. {why}"
 
     def look(self) -> str | None:
         """Gives the reason to end the job, if there is one."""
@@ -112,3 +125,8 @@ def _serve() -> None:
         for watch in list(_watches):
             if reason := watch.look():
                 members.end_job(reason)
+        _renew_backstop()
+
+
+def _renew_backstop() -> None:
+    _native.renew_backstop([fields for watch in list(_watches) if (fields := watch.for_backstop())])

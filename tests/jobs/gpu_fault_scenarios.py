@@ -1,5 +1,6 @@
 """Rank 1 fails rank 0 after a GPU call has been queued. Rank 0 says so if it ever gets to read the result."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -48,6 +49,7 @@ call()
 stream.synchronize()
 world.barrier()
 world._member.presence.timeout = 3  # Starting up may take longer.
+time.sleep(0.5)  # The watchdog passes that on to its backstop.
 if fault == "closed":
     world.close()
     time.sleep(0.5)
@@ -72,6 +74,8 @@ print(f"rank {world.rank} has queued the call", flush=True)
 if world.rank == 1 and fault in ("killed", "stopped"):
     time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+if world.rank == 0 and fault == "slow, with the GIL held":
+    ctypes.PyDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(stream.ptr))
 if world.rank == 0:
     print("the result was read:", x.get()[0], flush=True)
 stream.synchronize()

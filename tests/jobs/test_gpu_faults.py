@@ -56,6 +56,11 @@ def test_a_peer_that_is_killed(tmp_path, transport):
     assert re.search(r"rank 1\b(?! has queued)", output, re.IGNORECASE), output
 
 
+def test_a_rank_that_waits_for_its_gpu_with_the_gil_held(tmp_path):
+    output = output_of_failed_job(tmp_path, "ipc", "slow, with the GIL held", "plain")
+    assert "stuck on the GPU of rank 0 for the timeout of 3 s" in output, output
+
+
 def test_a_rank_that_exits_after_an_error_on_its_gpu(tmp_path):
     output = output_of_failed_job(tmp_path, "ipc", "crashed", "plain")
     assert "rank 1 exited with code 7" in output and "atexit" not in output, output

@@ -1,5 +1,6 @@
 // The GPU's tables, their launches, and the driver's other functions.
 #include "bindings/module.h"
+#include "gpu/backstop.h"
 #include "gpu/launch.h"
 #include "gpu/rows.h"
 #include "plan/pass.h"
@@ -32,11 +33,11 @@ nb::object copy_table(const std::vector<const Pass*>& passes, const Triples& mov
   return nb::make_tuple(variant, words, blocks);
 }
 
-uintptr_t as_argument(nb::handle object) {
+uintptr_t as_word(nb::handle object) {
   if (PyLong_Check(object.ptr())) return nb::cast<uintptr_t>(object);
   Py_buffer view;
   if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_SIMPLE)) throw nb::python_error();
-  const auto address = (uintptr_t)view.buf;  // It lasts, since the caller's tuple holds the object.
+  const auto address = (uintptr_t)view.buf;  // It lasts for as long as the object.
   PyBuffer_Release(&view);
   return address;
 }
@@ -44,9 +45,19 @@ uintptr_t as_argument(nb::handle object) {
 // A ctypes call takes about as long as the driver does for most of these.
 int call_driver(uintptr_t function, nb::tuple objects) {
   gpu::Arguments arguments{};
-  for (size_t at = 0; at < objects.size(); ++at) arguments.at(at) = as_argument(objects[at]);
+  for (size_t at = 0; at < objects.size(); ++at) arguments.at(at) = as_word(objects[at]);
   const nb::gil_scoped_release released;
   return gpu::call_driver(function, arguments);
+}
+
+// Each of `given` has a word of memory, the seconds for which it may keep one stamp, and what to print after those.
+void renew_backstop(nb::list given) {
+  static nb::handle kept;  // The words must stay mapped while Python ends, too.
+  std::vector<gpu::Backstop::Watch> watches;
+  for (nb::handle each : given)
+    watches.push_back({(uint32_t*)as_word(each[0]), nb::cast<double>(each[1]), nb::cast<std::string>(each[2])});
+  gpu::Backstop::started().renew(std::move(watches));
+  std::exchange(kept, given.release()).dec_ref();
 }
 
 }  // namespace
@@ -57,6 +68,7 @@ void bind_gpu(nb::module_& m) {
   m.attr("RIDING") = gpu::kRiding;
 
   m.def("call_driver", call_driver);
+  m.def("renew_backstop", renew_backstop);
   m.def("gpu_can_ride", gpu::can_ride);
   m.def("gpu_copy_table", copy_table);
   m.def("gpu_walk", [](const Triples& dims) { return gpu::walk(axes_of(dims)); });
