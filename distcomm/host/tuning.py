@@ -15,9 +15,11 @@ class Chunking(NamedTuple):
 
     # The longest chunk of an exchange within a host.
     one_host_chunk: int = 512 * _KIB
-    # Two ranks alone on a host swap slots of this size, or not at all if it is 0. A slot shares the second-level cache
-    # with the input that is folded a tick later. It is no power of two: AMD's first-level cache seems to confuse
-    # addresses that lie 32 such slots apart, give or take one, as the two streams of a lane of that length do.
+    # Two ranks alone on a host swap slots: each reads the chunk that the other left, and writes its own next chunk in
+    # that place. A cache line then crosses between the cores once for each use, not twice.
+    # Those slots have this size, or there are none if it is 0. A slot shares the second-level cache with the input that
+    # is folded a tick later. It is no power of two: AMD's first-level cache seems to confuse addresses that lie 32 such
+    # slots apart, give or take one, as the two streams of a lane of that length do.
     swapped_slot: int = 140 * _KIB
     # Where ranks outnumber cores, each chunk costs a change of process. If it is not 0, slots are then this long.
     oversubscribed_slot: int = 0
