@@ -100,7 +100,7 @@ class Handoff:
         held_so_far, self._held = self._held, []
         if streams == self._streams:  # It is now as if the call had been queued on those.
             for held in held_so_far:
+                gpu_memory.let_go(held)
                 if not self._trusts_streams and (memory := gpu_memory.memory_to_hold(held.memory)):
                     with on_device(self.device):
                         gpu_memory.hold(held.memory.placement, memory, held.nbytes, streams[0])
-                gpu_memory.let_go(held)

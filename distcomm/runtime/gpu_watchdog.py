@@ -46,8 +46,10 @@ class Watch:
 
     def for_backstop(self) -> tuple[memoryview, float, str] | None:
         progress, presence = self._progress(), self._presence
-        if not (progress and presence):
+        if not progress:
             return None
+        if not presence:
+            return progress.inside_word, _GRACE, "distcomm: ending the job, because a graph of a closed group was run"
         rank, timeout = presence.channel.rank, presence.timeout
         found = f"a call has been stuck on the GPU of rank {rank} for the timeout of {timeout:g} s"
         why = "The missing ranks are unknown, since a thread there holds Python's GIL"

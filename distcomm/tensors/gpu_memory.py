@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import distcomm._native as _native
-from distcomm.tensors.driver import LEGACY_STREAM, cuda, has_happened, is_idle, record, started_torch_cuda
+from distcomm.tensors.driver import LEGACY_STREAM, cuda, has_happened, is_idle, record, relaxed, started_torch_cuda
 from distcomm.tensors.view import HOST
 
 
@@ -60,15 +60,19 @@ class _Holds:
 
     def _oldest(self) -> Held | None:
         with _lock:
-            return next(iter(self.by_key.values()), None)
+            for held in self.by_key.values():  # With `next`, a collection could remove one after `iter`.
+                return held
+        return None
 
     def release_finished(self) -> None:
-        while (oldest := self._oldest()) and has_happened(oldest.event):
-            self.remove(oldest)
+        with relaxed():  # Another stream or thread may be capturing a graph.
+            while (oldest := self._oldest()) and has_happened(oldest.event):
+                self.remove(oldest)
 
     def make_room(self, spared_bytes: int) -> None:
         while self.nbytes - spared_bytes > self.limit and (oldest := self._oldest()):
-            oldest.event.synchronize()
+            with relaxed():
+                oldest.event.synchronize()
             self.remove(oldest)
 
 
@@ -119,8 +123,10 @@ def _holds_on(device: int) -> _Holds:
 
 def _reclaim() -> None:
     """The program may make no further call. But CuPy collects garbage before it says that it is out of memory."""
-    if threading.current_thread() is threading.main_thread():  # Another's query could spoil this one's capture.
-        release_finished(makes_room=True)
+    with suppress(RuntimeError):
+        if holds := _holds.get(cuda().runtime.getDevice()):
+            holds.release_finished()
+            holds.make_room(spared_bytes=0)
 
 
 def let_go(held: Held) -> None:
@@ -143,7 +149,7 @@ def _drop(dropped: _Dropped) -> None:
     release_finished()
 
 
-def release_finished(makes_room: bool = False) -> None:
+def release_finished() -> None:
     """Gives back the dropped memory of the current GPU that no stream needs any longer."""
     if not (_dropped or _holds):
         return
@@ -161,8 +167,6 @@ def release_finished(makes_room: bool = False) -> None:
                 _holds_on(device).add(object(), dropped.memory, dropped.nbytes, dropped.stream.ptr)
         if holds:
             holds.release_finished()
-            if makes_room:
-                holds.make_room(spared_bytes=0)
 
 
 def _is_capturing() -> bool:

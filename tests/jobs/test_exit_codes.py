@@ -26,6 +26,21 @@ else:
 
 SLOWLY = "world.close(); time.sleep(0.7); sys.exit(6)"  # The other rank's PeerError comes first.
 
+BUSY_DAEMONS = """
+import threading, time
+import numpy as np
+import distcomm as dc
+
+def tile_for_ever(tree):
+    while True:
+        dc.tile(tree, 2)
+
+# A long copy runs without the GIL, and numbers are read by Python code that the compiled core calls.
+for tree in [np.ones(1 << 18), [1.0] * 99] * 3:
+    threading.Thread(target=tile_for_ever, args=[tree], daemon=True).start()
+time.sleep(0.2)
+"""
+
 CHILDREN = """
 import os, sys
 from mpi4py import MPI
@@ -116,6 +131,11 @@ def test_the_program_may_finalize_mpi_while_threads_use_it(finalize, launcher, t
     script = write(tmp_path / "script.py", FINALIZE_WITH_WORK_PENDING.format(finalize=finalize))
     with Job(script, folder=tmp_path, launcher=launcher) as job:
         assert (job.finish(), job.output) == (0, "done\n" * 2)
+
+
+def test_daemon_threads_may_be_inside_kernels_at_exit(tmp_path):
+    with Job(write(tmp_path / "script.py", BUSY_DAEMONS), folder=tmp_path, launcher="python") as job:
+        assert (job.finish(), job.output) == (0, "")
 
 
 def test_a_forked_child_keeps_its_exit_code(tmp_path):

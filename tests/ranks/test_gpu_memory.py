@@ -81,6 +81,25 @@ def test_a_dropped_input_is_given_back_without_another_call(world):
     assert pool.used_bytes() == before
 
 
+def test_a_collection_on_another_thread_leaves_a_capture_alone(world):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    import cupy
+
+    x, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    gc.collect()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        world.all_reduce(cupy.ones(LENGTH))
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        x += 1
+        collector = threading.Thread(target=gc.collect)
+        collector.start()
+        collector.join()
+        graph.capture_end()
+    graph.replay()
+    assert x.tolist() == [1] * 4
+
+
 def test_a_collection_while_pytorch_is_being_imported(world, monkeypatch):
     import cupy
 

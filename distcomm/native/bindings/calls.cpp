@@ -4,6 +4,7 @@
 #include "exchange/rounds.h"
 #include "route/description_round.h"
 #include "route/first_attempt.h"
+#include "wire/gil.h"
 
 namespace distcomm {
 namespace {
@@ -14,11 +15,11 @@ using namespace nb::literals;
 nb::object take_turn(Wire& wire, nb::handle job) {
   while (wire.holder) {
     if (PyErr_CheckSignals()) throw nb::python_error();
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   const Turn turn(&wire);
-  return job();
+  return PythonFunction(job)();
 }
 
 }  // namespace
@@ -28,8 +29,9 @@ void bind_calls(nb::module_& m) {
       .def("__init__",
            [](Wire* self, nb::handle layout, nb::handle api, nb::object watch) {
              new (self) Wire(read_wire_layout(layout), read_mpi_api(api), [watch](uint64_t number, double seconds) {
-               const nb::gil_scoped_acquire held;
-               watch(number, seconds);
+               const WithGil held;
+               const PythonFunction function(watch);
+               function(number, seconds);
              });
            })
       .def("agree", agree)

@@ -4,6 +4,7 @@
 #include "gpu/launch.h"
 #include "gpu/rows.h"
 #include "plan/pass.h"
+#include "wire/gil.h"
 
 namespace distcomm {
 namespace {
@@ -46,7 +47,7 @@ uintptr_t as_word(nb::handle object) {
 int call_driver(uintptr_t function, nb::tuple objects) {
   gpu::Arguments arguments{};
   for (size_t at = 0; at < objects.size(); ++at) arguments.at(at) = as_word(objects[at]);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return gpu::call_driver(function, arguments);
 }
 
@@ -83,7 +84,7 @@ void bind_gpu(nb::module_& m) {
            })
       .def("launch", [](const gpu::Kernel& self, uintptr_t stream, uintptr_t table, uintptr_t many, nb::bytes packed) {
         const std::string_view addresses = view_of(packed);
-        const nb::gil_scoped_release released;  // A launch waits while the driver's queue is full.
+        const WithoutGil released;  // A launch waits while the driver's queue is full.
         return self.launch(stream, table, many, addresses.data(), addresses.size());
       });
 }

@@ -21,7 +21,8 @@ void skip_exit_functions(int code) {
 void before_full_collections(nb::object job) {
   constexpr int kOldest = 2;
   nb::module_::import_("gc").attr("callbacks").attr("append")(nb::cpp_function([job](nb::str phase, nb::dict info) {
-    if (nb::cast<int>(info["generation"]) == kOldest && std::string_view(phase.c_str()) == "start") job();
+    if (nb::cast<int>(info["generation"]) == kOldest && std::string_view(phase.c_str()) == "start")
+      PythonFunction{job}();
   }));
 }
 

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include "exchange/exchange.h"
+#include "wire/gil.h"
 
 namespace distcomm {
 
@@ -27,7 +28,7 @@ template <class Body>
 bool enter(Wire& wire, Body body) {
   bool agreed;
   try {
-    const nanobind::gil_scoped_release released;
+    const WithoutGil released;
     agreed = body();
   } catch (...) {
     wire.abandon_messages();

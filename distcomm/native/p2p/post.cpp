@@ -1,4 +1,5 @@
 #include "p2p/post.h"
+#include "wire/gil.h"
 
 namespace distcomm {
 
@@ -59,7 +60,7 @@ std::optional<double> Post::waited(const Transfer& transfer) const {
 }
 
 void Post::wait(Transfer* const* transfers, size_t count, double seconds, bool background) {
-  nb::gil_scoped_release released;
+  WithoutGil released;
   const int spins = oversubscribed_ || background ? 0 : Waiter::kRequestSpins;
   const double start = Waiter::now();
   double progress_at = start + Waiter::kProgressEvery;

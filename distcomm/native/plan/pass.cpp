@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "loops/instruction_set.h"
+#include "wire/gil.h"
 
 namespace distcomm {
 namespace {
@@ -30,7 +31,7 @@ void Pass::run_on_host(const Tensors& tensors) const {
   const auto moves = [&](const Identity& each) { return addresses[each.source] != addresses[each.target]; };
   int64_t bytes = sum ? sum->bytes() : host.bytes();
   for (const Identity& each : identities) bytes += moves(each) ? each.copy.bytes() : 0;
-  std::optional<nb::gil_scoped_release> released;
+  std::optional<WithoutGil> released;
   if (bytes >= kWorthReleasingGil) released.emplace();
   const bool non_temporal = worth_non_temporal(bytes);
   const LoopScope scope(non_temporal);

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "copy/pages.h"
+#include "wire/gil.h"
 
 namespace distcomm {
 
@@ -11,7 +12,7 @@ const Results::Allocator* Results::allocator_for(const View& view) {
   const std::tuple key(view.library, view.device, view.dtype->number);
   if (const auto found = known.find(key); found != known.end()) return &found->second;
   const nb::handle pair = helpers.allocator((int)view.library, view.device, view.dtype->object).release();
-  return &known.try_emplace(key, Allocator{pair[0], pair[1]}).first->second;
+  return &known.try_emplace(key, Allocator{nb::handle(pair[0]), pair[1]}).first->second;
 }
 
 void Results::place_in_new_arrays(Arena& arena, const Node& result, int first_slot, bool exchanged) {
@@ -107,7 +108,7 @@ void Results::allocate(Tensors& tensors) const {
     throw;
   }
   if (host_bytes_ < kNewPagesFrom || size_is_a_guess) return;
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   for (size_t at = 0; at < new_.size(); ++at) {
     const auto begin = (uintptr_t)tensors.addresses[first_slot_ + at];
     map_pages(begin, begin + new_[at].host_bytes, exchanged_);
@@ -130,7 +131,7 @@ nb::object Results::build(const Tensors& tensors, const Entry*& next, size_t& in
     if (failed) throw nb::python_error();
   }
   if (entry.kind == Kind::tuple) plain = checked(PyList_AsTuple(plain.ptr()));
-  if (entry.rebuild) return tensors.objects[*entry.rebuild](plain);
+  if (entry.rebuild) return PythonFunction(tensors.objects[*entry.rebuild])(plain);
   return entry.type ? helpers.rebuild(entry.type, entry.factory, plain) : plain;
 }
 

@@ -26,7 +26,8 @@ class Results {
 
  private:
   struct Allocator {
-    nb::handle empty, dtype;
+    PythonFunction empty;
+    nb::handle dtype;
   };
   struct NewArray {
     const Allocator* allocator;

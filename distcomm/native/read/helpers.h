@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "loops/element.h"
+#include "wire/gil.h"
 
 namespace distcomm {
 
@@ -29,10 +30,10 @@ struct Helpers {
   PyTypeObject *ndarray, *numpy_scalar, *numpy_dtype, *ragged;
   int max_depth, max_dims;
   std::vector<DType> dtypes;
-  nb::handle adapt, frozen, find_dtype, host_dtype, read_dtype, number_kind, encode_key, decode_key, named_tuple;
-  nb::handle allocator, check_size, too_large, new_offsets, check_not_traced;
-  nb::handle rebuild, new_ragged, hold_offsets, mark_written;
-  nb::handle view, container, explain;
+  PythonFunction adapt, frozen, find_dtype, host_dtype, read_dtype, number_kind, encode_key, decode_key, named_tuple;
+  PythonFunction allocator, check_size, too_large, new_offsets, check_not_traced;
+  PythonFunction rebuild, new_ragged, hold_offsets, mark_written;
+  PythonFunction view, container, explain;
 };
 extern Helpers helpers;
 void use_helpers(nb::handle record);

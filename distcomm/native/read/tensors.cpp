@@ -27,7 +27,7 @@ struct {
 
 // The dtype that a library's code stands for. Python raises if it is not supported. For one in the table it is asked
 // only once.
-const DType& dtype_for(uint64_t code, nb::handle object, nb::handle find) {
+const DType& dtype_for(uint64_t code, nb::handle object, PythonFunction find) {
   static std::vector<std::pair<uint64_t, const DType*>> known;
   for (const auto& [each, dtype] : known)
     if (each == code) return *dtype;
@@ -36,7 +36,7 @@ const DType& dtype_for(uint64_t code, nb::handle object, nb::handle find) {
   return dtype;
 }
 
-const DType& dtype_for(PyArray_Descr* dtype, nb::handle find) {
+const DType& dtype_for(PyArray_Descr* dtype, PythonFunction find) {
   return dtype_for((uint32_t)dtype->type_num, (PyObject*)dtype, find);
 }
 

@@ -39,7 +39,7 @@ bool lies_within(nb::handle storage, PyObject* tensor, const DLTensor& view) {
   return view.data && (last + 1) * (view.dtype.bits / 8) <= (int64_t)nb::len(storage);
 }
 
-bool ask_once(nb::handle question, std::optional<bool>& answer) {
+bool ask_once(PythonFunction question, std::optional<bool>& answer) {
   if (!answer) answer = question().is(Py_True);
   return *answer;
 }

@@ -26,7 +26,7 @@ bool FirstAttempt::is_due(const Plan& plan) const {
 
 // The GPU's function takes the packed addresses, and gives whether it has run the call. A collective's also takes the
 // reading, and whether the call is all in place.
-bool FirstAttempt::run(const Plan& plan, const Tensors& tensors, nb::handle gpu_launch) {
+bool FirstAttempt::run(const Plan& plan, const Tensors& tensors, PythonFunction gpu_launch) {
   bool done;
   if (plan.device == kHost)
     done = run_on_host(plan, wire_, tensors);
@@ -48,11 +48,11 @@ std::shared_ptr<Plan> FirstAttempt::plan_and_run(Tensors& tensors, bool async) {
     if (!found || (async && (found->device != kHost || !found->exchange->is_short()))) return nullptr;
     if (found->device != kHost) {
       if (found->gpu_launch.is_none()) return nullptr;
-      if (found->results.allocates() && !found->gpu_ready().is(Py_True)) return nullptr;
+      if (found->results.allocates() && !PythonFunction(found->gpu_ready)().is(Py_True)) return nullptr;
     }
     return bind_plainly(*found, tensors) ? found : nullptr;
   });
-  if (plan && (!async || is_due(*plan)) && run(*plan, tensors, plan->gpu_launch)) return plan;
+  if (plan && (!async || is_due(*plan)) && run(*plan, tensors, nb::handle(plan->gpu_launch))) return plan;
   tensors.drop_appended();
   // A rank that has a plan is waiting in the header round. Refusing now lets both go through Python at the same time.
   if (wire_ && needs_descriptions && !async) agree(*wire_, 0);

@@ -45,7 +45,7 @@ class FirstAttempt {
 
  private:
   bool may_start() const { return !wire_ || !(wire_->claims || wire_->holder || wire_->refused); }
-  bool run(const Plan& plan, const Tensors& tensors, nb::handle gpu_launch);
+  bool run(const Plan& plan, const Tensors& tensors, PythonFunction gpu_launch);
   bool is_due(const Plan& plan) const;
   std::shared_ptr<Plan> plan_and_run(Tensors& tensors, bool async);
 
