@@ -1,10 +1,10 @@
 // The wire, the planner, and the rounds of a call.
 #include "bindings/module.h"
 #include "bindings/records.h"
+#include "exchange/gil.h"
 #include "exchange/rounds.h"
 #include "route/description_round.h"
 #include "route/first_attempt.h"
-#include "wire/gil.h"
 
 namespace distcomm {
 namespace {

@@ -1,10 +1,10 @@
 // The GPU's tables, their launches, and the driver's other functions.
 #include "bindings/module.h"
+#include "exchange/gil.h"
 #include "gpu/backstop.h"
 #include "gpu/launch.h"
 #include "gpu/rows.h"
 #include "plan/pass.h"
-#include "wire/gil.h"
 
 namespace distcomm {
 namespace {

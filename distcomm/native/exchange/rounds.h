@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include "exchange/exchange.h"
-#include "wire/gil.h"
+#include "exchange/gil.h"
 
 namespace distcomm {
 

@@ -1,5 +1,5 @@
 #include "p2p/post.h"
-#include "wire/gil.h"
+#include "exchange/gil.h"
 
 namespace distcomm {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "exchange/gil.h"
 #include "loops/instruction_set.h"
-#include "wire/gil.h"
 
 namespace distcomm {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "copy/pages.h"
-#include "wire/gil.h"
+#include "exchange/gil.h"
 
 namespace distcomm {
 

@@ -6,8 +6,8 @@
 
 #include <vector>
 
+#include "exchange/gil.h"
 #include "loops/element.h"
-#include "wire/gil.h"
 
 namespace distcomm {
 
