@@ -29,5 +29,6 @@ def reshard(
     if pieces is out:
         return calls.collective(stages, x, out, async_op)
     # The call writes the pieces, but returns the caller's DTensors.
-    job = partial(calls.perform, calls.recipes.read(stages, x, pieces, later=async_op)._replace(out=out))
-    return calls.member.later(job) if async_op else calls.member.now(job)
+    call = calls.recipes.read(stages, x, pieces, later=async_op)._replace(out=out)
+    job = partial(calls.perform, call)
+    return calls.member.later(job, call.handoff) if async_op else calls.member.now(job)

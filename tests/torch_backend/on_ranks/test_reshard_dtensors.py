@@ -64,3 +64,16 @@ def test_buffers_beside_dtensors(world, device, data):
     if out:
         assert_close(out["w"].to_local(), wanted["w"].to_local())
         assert_close(out["norm"], wholes["norm"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_wait_orders_the_stream_after_an_async_call(world, device, data):
+    """The last rank's GPU is late, so the others would read their results before its pieces had come."""
+    whole, mesh = data(0, 6, 6), DeviceMesh(device, range(world.size))
+    x, wanted = spread(whole, mesh, Shard(0)), spread(whole, mesh, Shard(1))
+    for cycles in (0, 400_000_000):
+        out = torch.zeros_like(wanted)
+        torch.cuda._sleep(cycles * (world.rank == world.size - 1))
+        world.reshard(x, out=out, async_op=True).wait()
+        assert_close(out.to_local().clone(), wanted.to_local())
