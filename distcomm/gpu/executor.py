@@ -108,7 +108,24 @@ class _Scheduler:
         batches = plan.gpu_batches(course.lanes, course.recut, course.forms, self._slot_bytes)
         self._rounds = [_Round(batch, number, batch.elements) for batch in batches for number in range(batch.rounds)]
         self.ticks = len(self._rounds) + course.route.stages - 1
-        self._packed: dict[tuple[int, int], int] = {}  # where the last tick sent inputs from, by stage and lane
+        self._packed: dict[tuple[int, int, int], int] = {}  # where inputs were sent from, by tick, stage and lane
+
+    def _round(self, tick: int, stage: int) -> _Round | None:
+        return self._rounds[tick - stage] if 0 <= tick - stage < len(self._rounds) else None
+
+    def _inbox(self, place: int) -> int:
+        return self._link.banks[_INBOX] + place * self._slot_bytes
+
+    def _source(self, step: RoutedStep, tick: int, folds: bool, rank: int, place: int) -> int | None:
+        """Its address; or None if it is this rank's input, and has yet to be packed."""
+        link, bank = self._link, self._first_bank + tick
+        if rank == FROM_INBOX:
+            return self._inbox(place)
+        if rank != FROM_INPUT:
+            return link.outbox(bank - 1, rank) + place * self._slot_bytes
+        if not folds and link.outbox(bank) == link.outbox(bank - 1):
+            return None  # The launch that would read it also packs the next chunk there.
+        return self._packed.get((tick - 1, step.stage - 1, step.lane))  # That spares packing it again.
 
     def plan_tick(self, tick: int) -> tuple[list[Table], list[Message]]:
         """The ticks are planned in order."""
@@ -116,35 +133,22 @@ class _Scheduler:
         launches: list[Table | None] = []
         passes: list[_native.Pass] = []  # These and the next are independent, so one launch does them all.
         moves: list[tuple[int, int, int]] = []
-        link, chunk_pass, rounds, slot_bytes = self._link, self._plan.chunk_pass, self._rounds, self._slot_bytes
-        bank = self._first_bank + tick
-        outbox, packed_before, self._packed = link.outbox(bank), self._packed, {}
+        chunk_pass, outbox = self._plan.chunk_pass, self._link.outbox(self._first_bank + tick)
         for step in self._course.route.steps:
-            stage, lane = step.stage, step.lane
-            if not 0 <= tick - stage < len(rounds):
+            lane, round = step.lane, self._round(tick, step.stage)
+            if not (round and (count := round.batch.count(round.number, lane))):
                 continue
-            batch, number, elements = round = rounds[tick - stage]
-            if not (count := batch.count(number, lane)):
-                continue
+            batch, number, elements = round
             nbytes = count * element_size(elements[step.writes])
-            slot = outbox + step.slot * slot_bytes if step.slot >= 0 else None
+            slot = outbox + step.slot * self._slot_bytes if step.slot >= 0 else None
             if slot:
                 for peer in step.remote:
                     sends.append(Message(slot, nbytes, peer))
             folds = len(step.sources) > 1 or elements[step.reads] != elements[step.writes]
             folds |= step.writes == RESULT and step.folds
-            sources: list[int | None] = []  # None is this rank's input, which has yet to be packed.
-            for rank, place in step.sources:
-                if rank == FROM_INBOX:
-                    sources.append(link.banks[_INBOX] + place * slot_bytes)
-                elif rank != FROM_INPUT:
-                    sources.append(link.outbox(bank - 1, rank) + place * slot_bytes)
-                elif folds or outbox != link.outbox(bank - 1):
-                    sources.append(packed_before.get((stage - 1, lane)))  # That spares packing it again.
-                else:
-                    sources.append(None)  # The launch that would read it also packs the next chunk there.
+            sources = [self._source(step, tick, folds, rank, place) for rank, place in step.sources]
             if slot and step.sources == _OWN_INPUT and not step.folds:
-                self._packed[stage, lane] = slot
+                self._packed[tick, step.stage, lane] = slot
             if folds or not (sources[0] or slot):
                 launches += self._through_work_areas(step, round, count, sources, slot, folds)
                 continue
@@ -186,8 +190,8 @@ class _Scheduler:
             return Move((), (), Reduction(_SUMMABLE[partial], count, course.lanes > 1))
         receives = []
         for place, receive in enumerate(course.route.receives):
-            if 0 <= tick - receive.stage < len(self._rounds):
-                batch, number, elements = self._rounds[tick - receive.stage]
+            if round := self._round(tick, receive.stage):
+                batch, number, elements = round
                 if nbytes := batch.count(number, receive.lane) * element_size(elements[receive.form]):
-                    receives.append(Message(self._link.banks[_INBOX] + place * self._slot_bytes, nbytes, receive.peer))
+                    receives.append(Message(self._inbox(place), nbytes, receive.peer))
         return Move(sends, receives)

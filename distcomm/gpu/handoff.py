@@ -101,6 +101,6 @@ class Handoff:
         if streams == self._streams:  # It is now as if the call had been queued on those.
             for held in held_so_far:
                 gpu_memory.let_go(held)
-                if not self._trusts_streams and (memory := gpu_memory.memory_to_hold(held.memory)):
+                if not self._trusts_streams:
                     with on_device(self.device):
-                        gpu_memory.hold(held.memory.placement, memory, held.nbytes, streams[0])
+                        gpu_memory.guard(held.memory, held.nbytes, streams[0])

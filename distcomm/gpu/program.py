@@ -86,10 +86,8 @@ class GpuProgram:
 
     def guard(self, tensors: _native.Tensors, stream: int) -> None:
         """Lets the caller drop the tensors of a collective that has been queued on its own stream."""
-        if not self._trusts_streams and (memory := gpu_memory.memory_to_hold(tensors)):
-            gpu_memory.hold(tensors.placement, memory, self._nbytes, stream)  # This also releases earlier holds.
-        else:
-            gpu_memory.release_finished()
+        if self._trusts_streams or not gpu_memory.guard(tensors, self._nbytes, stream):
+            gpu_memory.release_finished()  # A new hold would have released the earlier ones.
 
     def is_ready(self) -> bool:
         """Whether results that are allocated now would belong to the right GPU and stream."""

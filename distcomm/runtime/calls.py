@@ -88,12 +88,16 @@ class Calls:
             call = self.recipes.read(stages, before(), None)
         except (ValueError, TypeError, MemoryError) as error:
             return self.refuse(stages[0][0], error, async_op)
-        return (self.member.later if async_op else self.member.now)(lambda: after(self.perform(call)))
+        return self._on_host(lambda: after(self.perform(call)), async_op)
 
     def refuse(self, name: str, error: Exception, async_op: bool) -> Any:
         """Tells the other ranks that this one cannot make the call. The error is raised here, or by the work."""
         call = Call(((name,),), _Tensors(None, None, None), None, error)
-        return (self.member.later if async_op else self.member.now)(lambda: self.perform(call))
+        return self._on_host(lambda: self.perform(call), async_op)
+
+    def _on_host(self, job: Callable[[], Any], async_op: bool) -> Any:
+        """Runs a job that has no GPU tensors."""
+        return self.member.later(job, handoff=None) if async_op else self.member.now(job)
 
     def in_a_row(self, job: Callable[[], Tree]) -> Tree:
         """Runs a job of several collectives. If a signal stops it between two, the other ranks wait for the rest."""

@@ -59,7 +59,7 @@ class Member:
             self._check_not_nested()
         if self._queued and not self._worker.is_current():
             # The job itself stays on this thread, since the current GPU and streams are the thread's own.
-            self.later(lambda: None).wait()
+            self.later(lambda: None, handoff=None).wait()
         return self.wire.take_turn(job)
 
     def _check_not_nested(self) -> None:
@@ -68,7 +68,8 @@ class Member:
                 "this thread is inside another collective of this group, as in a signal handler; nothing was done"
             )
 
-    def later(self, run: Callable[[], Any], handoff: Handoff | None = None, new_results: bool = False) -> Work:
+    def later(self, run: Callable[[], Any], handoff: Handoff | None, new_results: bool = False) -> Work:
+        """`handoff` has no default, since without a call's own, `wait` would not order the caller's stream."""
         check_not_forked()
         self.check_threads()
         self._check_not_nested()

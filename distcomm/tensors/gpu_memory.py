@@ -96,8 +96,8 @@ def hold(place: bytes, memory: object, nbytes: int, stream: int) -> Held:
     return held
 
 
-def memory_to_hold(tensors: _native.Tensors) -> list[object]:
-    """What must be held so that the caller may drop the tensors of a call that has been queued on its own stream.
+def guard(tensors: _native.Tensors, nbytes: int, stream: int) -> bool:
+    """Lets the caller drop the tensors of a call that has been queued on its own stream. Gives whether any are held.
 
     They may have been allocated for any other, and no library says which. Holding them delays their reuse, so PyTorch's
     allocator is told instead, which does nothing for the stream's own tensors. But it goes on using the handle of a
@@ -105,9 +105,13 @@ def memory_to_hold(tensors: _native.Tensors) -> list[object]:
     """
     device = tensors.torch_device
     if device == HOST or _native.torch_stream(device) > LEGACY_STREAM:
-        return tensors.gpu_memory()
-    with sys.modules["torch"]._C._DisableTorchDispatch():  # A dispatch mode cannot pass a stream on.
-        return tensors.gpu_memory(record_on=_default_stream(device))
+        memory = tensors.gpu_memory()
+    else:
+        with sys.modules["torch"]._C._DisableTorchDispatch():  # A dispatch mode cannot pass a stream on.
+            memory = tensors.gpu_memory(record_on=_default_stream(device))
+    if memory:
+        hold(tensors.placement, memory, nbytes, stream)
+    return bool(memory)
 
 
 @cache
